@@ -1,0 +1,43 @@
+"""Environments and an exact evaluator for reinforcement learning under recursive OCE risk.
+
+Importing the package registers its environments with Gymnasium.
+"""
+
+from oce_envs.envs import blocks
+from oce_envs.model.mdp import MDP
+from oce_envs.planning.evaluation import evaluate
+from oce_envs.planning.optimal import solve
+from oce_envs.planning.solution import Solution
+from oce_envs.risk import (
+    OCE,
+    CVaR,
+    Entropic,
+    Mean,
+    MeanVariance,
+    PiecewiseLinear,
+    Risk,
+    WorstCase,
+)
+from oce_envs.sampling.function_sampler import FunctionSampler
+from oce_envs.sampling.generative_model import GenerativeModel
+from oce_envs.sampling.protocol import Counts, Sampler
+
+__all__ = [
+    "MDP",
+    "OCE",
+    "CVaR",
+    "Counts",
+    "Entropic",
+    "FunctionSampler",
+    "GenerativeModel",
+    "Mean",
+    "MeanVariance",
+    "PiecewiseLinear",
+    "Risk",
+    "Sampler",
+    "Solution",
+    "WorstCase",
+    "blocks",
+    "evaluate",
+    "solve",
+]

@@ -1,0 +1,72 @@
+"""Any MDP as a Gymnasium environment."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import gymnasium as gym
+
+from oce_envs.arrays import Bools
+from oce_envs.checks import check_index
+from oce_envs.model.environments import ModelLike, as_mdp
+from oce_envs.model.mdp import MDP, check_playable
+from oce_envs.sampling.drawing import Dice
+
+
+class TabularEnv(gym.Env[int, int]):
+    """Plays `model`, an MDP or a file. Observations are states, and both spaces are `Discrete`.
+
+    An unavailable action is an error. Where there are any, `info["action_mask"]` tells them.
+    `reset(options={"state": s})` starts in a given state.
+    """
+
+    def __init__(self, model: ModelLike | None = None) -> None:
+        if model is None:
+            raise ValueError("OCE-Tabular-v0 needs model=, an MDP or the path of a file")
+        self.mdp = as_mdp(model)
+        check_playable(self.mdp.domain, self.mdp.initial)
+        self.observation_space = self.mdp.domain.observation_space()
+        self.action_space = self.mdp.domain.action_space()
+        self._dice = Dice(self.mdp)
+        self._masked = not self.mdp.available.all()
+        self.s = int(self.mdp.initial.argmax()) + self.mdp.first_state
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        if options and "state" in options:
+            index = check_index("state", options["state"], self.mdp.n_states, self.mdp.first_state)
+        else:
+            index = int(self._dice.start(self.np_random.random()))
+        self.s = index + self.mdp.first_state
+        return self.s, self._info()
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        pair = self.mdp.domain.pair(self.s, action)
+        self.s, reward, terminated = self._dice.step(pair, self.np_random.random())
+        return self.s, reward, terminated, False, self._info()
+
+    def action_masks(self) -> Bools:
+        """The actions that are available now, as MaskablePPO asks for them."""
+        mask: Bools = self.mdp.available[self.s - self.mdp.first_state].copy()
+        return mask
+
+    def _info(self) -> dict[str, Any]:
+        # int8 is what `action_space.sample(mask)` takes.
+        return {"action_mask": self.action_masks().view("int8")} if self._masked else {}
+
+
+class BuiltEnv(TabularEnv):
+    """The environment of a builder, whose arguments are those of `gym.make`."""
+
+    build: ClassVar[Callable[..., MDP]]
+
+    def __init__(self, **arguments: Any) -> None:
+        builder = type(self).build
+        names = inspect.signature(builder).parameters
+        if unknown := [name for name in arguments if name not in names]:
+            raise ValueError(
+                f"unknown argument {unknown[0]!r}; the arguments are {', '.join(names)}"
+            )
+        super().__init__(builder(**arguments))

@@ -1,0 +1,1 @@
+"""The sparse MDP, its builders and its files."""

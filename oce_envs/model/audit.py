@@ -1,0 +1,76 @@
+"""Trial runs that compare an unfamiliar environment with the table that it publishes."""
+
+import copy
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oce_envs.model.mdp import MDP
+
+_EPISODES = 200
+_STEPS = 25
+_SURPRISE = 40.0  # By Chernoff's bound, an honest frequency passes this with chance below 1e-17.
+
+
+def fixed_start(env: Any) -> int:
+    """The state in which every episode starts, for an environment that does not say."""
+    twin = _copy(env)
+    starts = {int(twin.reset(seed=seed)[0]) for seed in range(_EPISODES)}
+    if len(starts) > 1:
+        raise ValueError(f"{env} starts at random, so it needs an `initial_state_distrib` vector")
+    return starts.pop()
+
+
+def audit(env: Any, mdp: MDP) -> None:
+    """Refuse a table that random play contradicts. Passing is evidence, not proof."""
+    twin, rng = _copy(env), np.random.default_rng(0)
+    starts: Counter[int] = Counter()
+    seen: dict[int, Counter[Any]] = defaultdict(Counter)
+    for episode in range(_EPISODES):
+        s = int(twin.reset(seed=episode)[0]) - mdp.first_state
+        starts[s] += 1
+        for _ in range(_STEPS):
+            if not (0 <= s < mdp.n_states and mdp.has_action[s]):
+                break
+            choices = np.flatnonzero(mdp.available[s])
+            a = int(choices[rng.integers(choices.size)])
+            observation, reward, terminated, truncated, _ = twin.step(a + mdp.first_action)
+            target = int(observation) - mdp.first_state
+            seen[s * mdp.n_actions + a][target, np.float32(reward), bool(terminated)] += 1
+            s = target
+            if terminated or truncated:
+                break
+    if not _plausible(starts, dict(enumerate(mdp.initial.tolist()))):
+        raise ValueError(f"reset of {env} does not follow its `initial_state_distrib`")
+    for pair, counts in seen.items():
+        table: dict[Any, float] = defaultdict(float)
+        for k in range(mdp.offsets[pair], mdp.offsets[pair + 1]):
+            outcome = int(mdp.next_state[k]), np.float32(mdp.reward[k]), bool(mdp.terminated[k])
+            table[outcome] += mdp.probability[k]
+        if not _plausible(counts, table):
+            raise ValueError(
+                f"{mdp.domain.name(pair)}: step of {env} does not follow its table `P`; "
+                "mend the table, or describe the model with MDP.from_outcomes"
+            )
+
+
+def _plausible(counts: Counter[Any], probs: Mapping[Any, float]) -> bool:
+    n = counts.total()
+    for outcome in {*counts, *probs}:
+        p, count = probs.get(outcome, 0.0), counts[outcome]
+        terms = [(k, n * q) for k, q in ((count, p), (n - count, 1 - p)) if k]
+        if sum(k * math.log(k / mean) if mean > 0 else math.inf for k, mean in terms) > _SURPRISE:
+            return False
+    return True
+
+
+def _copy(env: Any) -> Any:
+    try:
+        return copy.deepcopy(env)
+    except TypeError as error:
+        raise ValueError(
+            f"cannot copy {env} to check its table ({error}); use MDP.from_outcomes"
+        ) from None

@@ -1,0 +1,120 @@
+"""A problem's states and actions, without its dynamics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gymnasium import spaces
+
+from oce_envs.arrays import Bools
+from oce_envs.checks import check_index
+from oce_envs.storage import MAX_ENTRIES
+
+Label = int | str
+Labels = Sequence[Label]
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """What a model, a sampler and a policy must agree on.
+
+    Inside the project, states and actions are indices from 0. An environment's `Discrete` spaces
+    may start elsewhere, at `first_state` and `first_action`. Labels are what people call them.
+    """
+
+    available: Bools
+    state_labels: Labels
+    action_labels: Labels
+    first_state: int = 0
+    first_action: int = 0
+
+    @property
+    def n_states(self) -> int:
+        return len(self.state_labels)
+
+    @property
+    def n_actions(self) -> int:
+        return len(self.action_labels)
+
+    @cached_property
+    def has_action(self) -> Bools:
+        return np.asarray(self.available.any(axis=1))
+
+    def observation_space(self) -> spaces.Discrete[Any]:
+        return spaces.Discrete(self.n_states, start=self.first_state)
+
+    def action_space(self) -> spaces.Discrete[Any]:
+        return spaces.Discrete(self.n_actions, start=self.first_action)
+
+    def check_same_spaces(self, other: "Domain", whose: str) -> None:
+        """Refuse `other`, which belongs to `whose`, unless it has this domain's spaces."""
+        if len({(d.available.shape, d.first_state, d.first_action) for d in (self, other)}) > 1:
+            raise ValueError(
+                f"{whose} has the spaces {other.observation_space()} and {other.action_space()}, "
+                f"but this model has {self.observation_space()} and {self.action_space()}"
+            )
+
+    def header(self) -> dict[str, Any]:
+        """The labels and the spaces, as JSON for a saved file."""
+
+        def pack(labels: Labels) -> Any:
+            if isinstance(labels, range):
+                return {"range": [labels.start, labels.stop, labels.step]}
+            return list(labels)
+
+        return {
+            "state_labels": pack(self.state_labels),
+            "action_labels": pack(self.action_labels),
+            "first_state": self.first_state,
+            "first_action": self.first_action,
+        }
+
+    def pair(self, state: Any, action: Any) -> int:
+        """The row of an available pair, given as elements of the spaces."""
+        n_states, n_actions = self.available.shape
+        s = check_index("state", state, n_states, self.first_state)
+        a = check_index("action", action, n_actions, self.first_action)
+        if not self.available[s, a]:
+            raise self.unavailable(s * n_actions + a)
+        return int(s * n_actions + a)
+
+    def name(self, pair: int) -> str:
+        """A row, in the user's words."""
+        s, a = divmod(int(pair), self.n_actions)
+        return f"state {self.state_labels[s]!r}, action {self.action_labels[a]!r}"
+
+    def unavailable(self, pair: int) -> ValueError:
+        return ValueError(f"{self.name(pair)}: this action is unavailable in this state")
+
+
+def parse_header(header: dict[str, Any]) -> tuple[Labels, Labels, int, int]:
+    """The inverse of `Domain.header`."""
+    states, actions = (
+        range(*packed["range"]) if isinstance(packed, dict) else tuple(packed)
+        for packed in (header["state_labels"], header["action_labels"])
+    )
+    check_size(len(states), len(actions))
+    return states, actions, int(header["first_state"]), int(header["first_action"])
+
+
+def check_size(n_states: int, n_actions: int, n_outcomes: int = 0) -> None:
+    """Refuse a problem past the limits, before anything of its size is allocated."""
+    if n_states * n_actions > MAX_ENTRIES:
+        raise ValueError(
+            f"{n_states:,} states x {n_actions:,} actions is past the limit of {MAX_ENTRIES:,}"
+        )
+    if n_outcomes > MAX_ENTRIES:
+        raise ValueError(f"{n_outcomes:,} outcomes is past the limit of {MAX_ENTRIES:,}")
+
+
+def discrete_spaces(source: Any) -> tuple[range, range]:
+    """The elements of the observation and action spaces of an environment or a sampler."""
+    found = []
+    for name in ("observation_space", "action_space"):
+        space = getattr(source, name, None)
+        if not isinstance(space, spaces.Discrete):
+            raise ValueError(f"{name} must be a gymnasium.spaces.Discrete, not {space!r}")
+        found.append(range(int(space.start), int(space.start + space.n)))
+    check_size(len(found[0]), len(found[1]))
+    return found[0], found[1]

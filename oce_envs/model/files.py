@@ -1,0 +1,64 @@
+"""Saving and loading a model, by the ending of the file's name."""
+
+from pathlib import Path
+
+import numpy as np
+
+from oce_envs.model.domain import parse_header
+from oce_envs.model.mdp import ARRAY_TYPES, MDP
+from oce_envs.storage import PathLike, read_archive, write_archive
+
+_VERSION = 1
+
+
+def load(path: PathLike) -> MDP:
+    if _is_archive(path):
+        return _read_npz(path)
+    from oce_envs.model.csv_format import read_csv
+
+    return read_csv(path)
+
+
+def save(mdp: MDP, path: PathLike) -> None:
+    if not _is_archive(path):
+        from oce_envs.model.csv_format import write_csv
+
+        return write_csv(mdp, path)
+    header = mdp.domain.header()
+    write_archive(path, "model", _VERSION, header, {n: getattr(mdp, n) for n in ARRAY_TYPES})
+
+
+def _is_archive(path: PathLike) -> bool:
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".npz", ".csv", ".tsv", ".txt"):
+        raise ValueError(f"a model's file must end in .csv or .npz, unlike {path}")
+    return suffix == ".npz"
+
+
+def _read_npz(path: PathLike) -> MDP:
+    header, arrays = read_archive(path, "model", _VERSION)
+    try:
+        states, actions, first_state, first_action = parse_header(header)
+        offsets = arrays["offsets"]
+        sizes = np.diff(offsets)
+        if offsets.shape != (len(states) * len(actions) + 1,) or sizes.min() < 0:
+            raise ValueError("its offsets do not fit its states and actions")
+        if sizes.sum() != arrays["next_state"].size:
+            raise ValueError("its offsets do not fit its outcomes")
+        # Kernels trust a model's indices, so a file goes through every check.
+        state, action = np.divmod(np.repeat(np.arange(sizes.size), sizes), len(actions))
+        initial = arrays["initial"]
+        mdp = MDP.from_outcomes(
+            state,
+            action,
+            arrays["next_state"],
+            arrays["probability"],
+            arrays["reward"],
+            arrays["terminated"],
+            None if initial[0] == 1 and not initial[1:].any() else initial,
+            state_labels=states,
+            action_labels=actions,
+        )
+        return mdp.with_spaces(first_state, first_action)
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot read {path} as a saved model: {error}") from None

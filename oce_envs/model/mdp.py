@@ -1,0 +1,248 @@
+"""The one model type, for true and empirical MDPs alike."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oce_envs.arrays import EPSILON, Bools, Floats, Ints, read_only
+from oce_envs.checks import SUM_TOLERANCE, check_distribution, check_index
+from oce_envs.model.domain import Domain, Labels
+from oce_envs.storage import PathLike
+
+
+class PairError(ValueError):
+    """A fault in the outcomes of one pair, which a file reader can trace to its line."""
+
+    def __init__(self, message: str, pair: int = 0) -> None:
+        super().__init__(message)
+        self.pair = pair
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MDP:
+    """An immutable, sparse, finite MDP. Build one with a `from_` method or `load`.
+
+    The outcomes of state s and action a are `offsets[i]:offsets[i + 1]`, with i = s*A + a, in
+    the four outcome arrays. They are distinct and have positive probability. A pair with no
+    outcomes is unavailable. The constructor takes ownership of arrays that are already in this
+    form, and checks what they mean.
+    """
+
+    offsets: Ints
+    next_state: Ints
+    probability: Floats
+    reward: Floats
+    terminated: Bools
+    initial: Floats
+    state_labels: Labels
+    action_labels: Labels
+    first_state: int = 0
+    first_action: int = 0
+
+    def __post_init__(self) -> None:
+        for name, dtype in ARRAY_TYPES.items():
+            array = np.ascontiguousarray(getattr(self, name), dtype)
+            object.__setattr__(self, name, read_only(array))
+        self._normalise()
+        finite = np.isfinite(self.reward)
+        if not finite.all():
+            outcome = int(finite.argmin())
+            raise self._fault(outcome, f"the reward is {self.reward[outcome]}, but must be finite")
+        self._check_dead_ends()
+
+    def _normalise(self) -> None:
+        filled = np.flatnonzero(self.sizes)
+        if filled.size == 0:
+            raise ValueError("the model has no outcomes")
+        starts, sizes = self.offsets[filled], self.sizes[filled]
+        totals = np.add.reduceat(self.probability, starts)
+        error = np.abs(totals - 1)
+        if not error.max() <= SUM_TOLERANCE:
+            row = int((error <= SUM_TOLERANCE).argmin())
+            raise self._fault(starts[row], f"the probabilities sum to {totals[row]:.8g}, not 1")
+        # Leaving normalised rows alone lets a saved model load back bit for bit.
+        rounded = error > sizes * EPSILON
+        if rounded.any():
+            scaled = self.probability / np.repeat(np.where(rounded, totals, 1.0), sizes)
+            object.__setattr__(self, "probability", read_only(scaled))
+
+    def _check_dead_ends(self) -> None:
+        if self.has_action.all():
+            return
+        stranded = ~self.has_action[self.next_state] & ~self.terminated
+        if stranded.any():
+            outcome = int(stranded.argmax())
+            raise self._fault(
+                outcome,
+                f"it leads to state {self.state_labels[self.next_state[outcome]]!r}, which has no "
+                "action; if the episode ends there, mark the outcome as terminated",
+            )
+
+    def _fault(self, outcome: int, message: str) -> PairError:
+        pair = int(np.searchsorted(self.offsets, outcome, side="right")) - 1
+        return PairError(f"{self.domain.name(pair)}: {message}", pair)
+
+    @staticmethod
+    def from_outcomes(
+        state: ArrayLike,
+        action: ArrayLike,
+        next_state: ArrayLike,
+        probability: ArrayLike,
+        reward: ArrayLike,
+        terminated: ArrayLike | None = None,
+        initial: ArrayLike | None = None,
+        *,
+        state_labels: Labels | None = None,
+        action_labels: Labels | None = None,
+    ) -> "MDP":
+        """One array a column, one entry an outcome, in any order. Indices start at 0.
+
+        `initial` is a distribution or one state. Labels, if given, fix the number of states or
+        actions; otherwise the greatest index does.
+        """
+        from oce_envs.model.outcomes import from_outcomes
+
+        columns = state, action, next_state, probability, reward, terminated
+        return from_outcomes(*columns, initial, state_labels, action_labels)
+
+    @staticmethod
+    def from_arrays(P: Any, R: Any, initial: ArrayLike | None = None) -> "MDP":
+        """`P` is dense (S, A, S) or SciPy sparse (S*A, S). `R` is (S, A), or shaped like `P`."""
+        from oce_envs.model.matrices import from_arrays
+
+        return from_arrays(P, R, initial)
+
+    @staticmethod
+    def from_env(env: Any) -> "MDP":
+        """The exact model of an environment that has a table."""
+        from oce_envs.model.environments import from_env
+
+        return from_env(env)
+
+    @staticmethod
+    def load(path: PathLike) -> "MDP":
+        """Read a .csv or .npz file."""
+        from oce_envs.model.files import load
+
+        return load(path)
+
+    def save(self, path: PathLike) -> None:
+        """Write a .npz file, or a .csv file if that loses nothing."""
+        from oce_envs.model.files import save
+
+        save(self, path)
+
+    def with_initial(self, initial: ArrayLike) -> "MDP":
+        """The same model from another start: a distribution, or one state."""
+        return dataclasses.replace(self, initial=initial_distribution(self.domain, initial))
+
+    def with_spaces(self, first_state: int, first_action: int) -> "MDP":
+        """The same model, for `Discrete` spaces that start at these numbers."""
+        return dataclasses.replace(self, first_state=first_state, first_action=first_action)
+
+    @property
+    def n_states(self) -> int:
+        return len(self.state_labels)
+
+    @property
+    def n_actions(self) -> int:
+        return len(self.action_labels)
+
+    @property
+    def n_outcomes(self) -> int:
+        return self.next_state.size
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The number of outcomes of each pair, flat."""
+        return read_only(self.offsets[1:] - self.offsets[:-1])
+
+    @cached_property
+    def available(self) -> Bools:
+        """(S, A): whether the pair has outcomes."""
+        return read_only((self.sizes > 0).reshape(self.n_states, self.n_actions))
+
+    @cached_property
+    def has_action(self) -> Bools:
+        bounds = self.offsets[:: self.n_actions]
+        return read_only(bounds[1:] > bounds[:-1])
+
+    @cached_property
+    def domain(self) -> Domain:
+        labels = self.state_labels, self.action_labels
+        return Domain(self.available, *labels, self.first_state, self.first_action)
+
+    @cached_property
+    def reward_bounds(self) -> tuple[float, float]:
+        return float(self.reward.min()), float(self.reward.max())
+
+    @cached_property
+    def can_terminate(self) -> bool:
+        return bool(self.terminated.any())
+
+    @cached_property
+    def rewards_vary(self) -> bool:
+        """Whether any one pair can pay different rewards."""
+        changes = np.ones(self.n_outcomes + 1, bool)
+        np.not_equal(self.reward[1:], self.reward[:-1], out=changes[1:-1])
+        changes[self.offsets] = False
+        return bool(changes.any())
+
+    def outcome_pairs(self) -> Ints:
+        """The row s*A + a of each outcome."""
+        return np.repeat(np.arange(self.sizes.size), self.sizes)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, MDP)
+            and all(np.array_equal(getattr(self, n), getattr(other, n)) for n in ARRAY_TYPES)
+            and list(self.state_labels) == list(other.state_labels)
+            and list(self.action_labels) == list(other.action_labels)
+            and (self.first_state, self.first_action) == (other.first_state, other.first_action)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.n_states, self.n_actions, self.n_outcomes))
+
+    def __deepcopy__(self, memo: Any) -> "MDP":
+        return self  # Gymnasium copies an environment's arguments once for each wrapper.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MDP, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    def __repr__(self) -> str:
+        return f"MDP({self.n_states} states, {self.n_actions} actions, {self.n_outcomes} outcomes)"
+
+
+ARRAY_TYPES: dict[str, Any] = {
+    "offsets": np.int32,
+    "next_state": np.int32,
+    "probability": np.float64,
+    "reward": np.float64,
+    "terminated": np.bool_,
+    "initial": np.float64,
+}
+
+
+def initial_distribution(domain: Domain, initial: ArrayLike | None) -> Floats:
+    """A distribution over states, from one, from a state, or by default all on the first."""
+    if initial is not None and np.ndim(initial) > 0:
+        probs = check_distribution("initial", initial, domain.n_states)
+    else:
+        probs = np.zeros(domain.n_states)
+        state = domain.first_state if initial is None else initial
+        probs[check_index("initial state", state, domain.n_states, domain.first_state)] = 1.0
+    if initial is not None:
+        check_playable(domain, probs)
+    return probs
+
+
+def check_playable(domain: Domain, initial: Floats) -> None:
+    starts = np.flatnonzero(initial)
+    stuck = starts[~domain.available[starts].any(axis=1)]
+    if stuck.size:
+        label = domain.state_labels[stuck[0]]
+        raise ValueError(f"the initial state {label!r} has no action; choose another start")

@@ -1,0 +1,137 @@
+"""From columns of outcomes, in any order, to the rows of an MDP."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from oce_envs.arrays import Bools, Floats, Ints
+from oce_envs.checks import check_floats, check_indices
+from oce_envs.model.domain import Domain, Label, Labels, check_size
+from oce_envs.model.mdp import MDP, PairError, initial_distribution
+from oce_envs.storage import MAX_ENTRIES
+
+
+def from_outcomes(
+    state: ArrayLike,
+    action: ArrayLike,
+    next_state: ArrayLike,
+    probability: ArrayLike,
+    reward: ArrayLike,
+    terminated: ArrayLike | None,
+    initial: ArrayLike | None,
+    state_labels: Labels | None,
+    action_labels: Labels | None,
+) -> MDP:
+    """See `MDP.from_outcomes`."""
+    size = check_columns(
+        state=state,
+        action=action,
+        next_state=next_state,
+        probability=probability,
+        reward=reward,
+        terminated=terminated,
+    )
+    most_states = MAX_ENTRIES if state_labels is None else len(state_labels)
+    most_actions = MAX_ENTRIES if action_labels is None else len(action_labels)
+    s = check_indices("state", state, most_states)
+    a = check_indices("action", action, most_actions)
+    target = check_indices("next_state", next_state, most_states)
+    states = _labels("state_labels", state_labels, int(max(s.max(), target.max())) + 1)
+    actions = _labels("action_labels", action_labels, int(a.max()) + 1)
+    check_size(len(states), len(actions), size)
+
+    pair = s * len(actions) + a
+    listed = np.zeros(len(states) * len(actions), bool)
+    listed[pair] = True
+    domain = Domain(listed.reshape(len(states), len(actions)), states, actions)
+    p, r = check_floats("probability", probability), check_floats("reward", reward)
+    for bad, column, message in (
+        (~(p >= 0), p, "the probability is {}, but must be in [0, 1]"),
+        (~np.isfinite(r), r, "the reward is {}, but must be finite"),
+    ):
+        if bad.any():
+            row = int(bad.argmax())
+            raise PairError(f"{domain.name(pair[row])}: {message.format(column[row])}", pair[row])
+    return assemble(domain, pair, target, p, r, check_flags(terminated, size), initial)
+
+
+def assemble(
+    domain: Domain,
+    pair: Ints,
+    next_state: Ints,
+    probability: Floats,
+    reward: Floats,
+    terminated: Bools,
+    initial: ArrayLike | None = None,
+) -> MDP:
+    """An MDP from checked columns. Every available pair of `domain` must have outcomes."""
+    columns: list[NDArray[Any]] = [pair, next_state, reward, terminated, probability]
+    if not probability.all():
+        columns = [column[probability > 0] for column in columns]
+    pair, next_state, reward, terminated, probability = merge(*columns)
+    sizes = np.bincount(pair, minlength=domain.available.size)
+    massless = domain.available.ravel() & (sizes == 0)
+    if massless.any():
+        row = int(massless.argmax())
+        raise PairError(f"{domain.name(row)}: the probabilities sum to 0, not 1", row)
+    return MDP(
+        np.concatenate([[0], np.cumsum(sizes)]),
+        next_state,
+        probability,
+        reward,
+        terminated,
+        initial_distribution(domain, initial),
+        domain.state_labels,
+        domain.action_labels,
+        domain.first_state,
+        domain.first_action,
+    )
+
+
+def merge(
+    pair: Ints, next_state: Ints, reward: Floats, terminated: Bools, mass: NDArray[Any]
+) -> tuple[Ints, Ints, Floats, Bools, NDArray[Any]]:
+    """New columns, sorted, in which equal outcomes of a pair are one, with their total mass."""
+    key = (pair.astype(np.int64) << 30) | (next_state.astype(np.int64) << 1) | terminated
+    if (key[1:] > key[:-1]).all():
+        return pair.copy(), next_state.copy(), reward.copy(), terminated.copy(), mass.copy()
+    order = np.argsort(key, kind="stable")
+    key = key[order]
+    if (key[1:] == key[:-1]).any():
+        order = order[np.lexsort((reward[order], key))]
+    reward = reward[order]
+    starts = np.flatnonzero(np.append(True, (key[1:] != key[:-1]) | (reward[1:] != reward[:-1])))
+    first = order[starts]
+    total = np.add.reduceat(mass[order], starts)
+    return pair[first], next_state[first], reward[starts], terminated[first], total
+
+
+def check_columns(**columns: ArrayLike | None) -> int:
+    """The common, positive length of the columns that are given."""
+    shapes = {name: np.shape(column) for name, column in columns.items() if column is not None}
+    (first, shape), *others = shapes.items()
+    if len(shape) != 1 or shape[0] == 0:
+        raise ValueError(f"{first} must be a non-empty vector, not of shape {shape}")
+    for name, other in others:
+        if other != shape:
+            raise ValueError(f"{name} has shape {other}, but {first} has shape {shape}")
+    return int(shape[0])
+
+
+def check_flags(terminated: ArrayLike | None, size: int) -> Bools:
+    if terminated is None:
+        return np.zeros(size, bool)
+    flags = np.asarray(terminated)
+    return flags if flags.dtype == bool else check_indices("terminated", flags, 2).astype(bool)
+
+
+def _labels(name: str, labels: Labels | None, size: int) -> Labels:
+    if labels is None:
+        return range(size)
+    if isinstance(labels, range):
+        return labels
+    clean: list[Label] = [x.item() if isinstance(x, np.generic) else x for x in labels]
+    if not all(type(x) in (int, str) for x in clean) or len(set(clean)) < len(clean):
+        raise ValueError(f"{name} must be distinct integers or strings")
+    return tuple(clean)

@@ -1,0 +1,331 @@
+"""The Bellman backup, Q(s, a) = gamma * OCE(r/gamma + V(s')), and its linearisation."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from oce_envs.arrays import EPSILON, Floats, Ints, read_only
+from oce_envs.jit import compiled
+from oce_envs.planning.crew import Crew
+from oce_envs.planning.linear import LinearRows
+from oce_envs.planning.table import Table
+from oce_envs.risk.base import Risk, Rows
+
+_BLOCK = 65_536  # Outcomes handled at once, so that their values stay in the cache.
+_NOTHING = read_only(np.empty(0))
+
+
+class _Block(NamedTuple):
+    """A run of states, with views of their part of the table."""
+
+    first: int
+    last: int
+    base: int
+    target: Ints
+    reward: Floats
+    rows: Rows
+
+
+class Backup:
+    """The operator T of one table, risk and gamma, with the workspace of one solve.
+
+    TV is the greatest Q of each state or, given a `mixture` (S, A), their weighted mean. Vectors
+    of values have S + 1 entries, the last being the end state's 0.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        risk: Risk,
+        gamma: float,
+        mixture: Floats | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self.table, self.risk, self.gamma = table, risk, gamma
+        self.mixture = _NOTHING if mixture is None else read_only(mixture.ravel())
+        self.crew = Crew(threads, table.target.size)
+        # What `sweep` fills: Q, TV, TV - V and the greedy actions.
+        self.q = np.zeros(table.n_states * table.n_actions)
+        self.improved = np.zeros(table.n_states + 1)
+        self.change = np.zeros(table.n_states + 1)
+        self.choice = np.zeros(table.n_states, np.uint32)
+        # The part of Q that is outside the risk: a fixed reward, or -inf if unavailable.
+        self._outside = np.empty_like(self.q)
+        self._longest = _prepare(table.offsets, table.reward, table.rewards_vary, self._outside)
+        self._hints = np.zeros(self.q.size, np.uint32)
+        self._lanes = self._split()
+
+    def _split(self) -> list[list[_Block]]:
+        """Blocks of about equal size, dealt in runs to the threads."""
+        table, width, lanes = self.table, self.table.n_actions, self.crew.size
+        bounds = table.offsets[::width]
+        count = lanes * -(-table.target.size // (lanes * _BLOCK))
+        cuts = [0, table.n_states]
+        if count > 1:
+            marks = np.linspace(0, table.target.size, count + 1)[1:-1].astype(bounds.dtype)
+            cuts[1:1] = np.searchsorted(bounds, marks).tolist()
+        spans = list(pairwise(cuts))
+        result = []
+        for lane in range(lanes):
+            mine = [
+                s for s in spans[lane * count // lanes : (lane + 1) * count // lanes] if s[0] < s[1]
+            ]
+            values = np.empty(
+                max((bounds[last] - bounds[first] for first, last in mine), default=0)
+            )
+            blocks = []
+            for first, last in mine:
+                base = int(bounds[first])
+                outcomes, pairs = slice(base, bounds[last]), slice(first * width, last * width)
+                offsets = (table.offsets[pairs.start : pairs.stop + 1] - base).view(np.uint32)
+                probs = table.probability[outcomes]
+                rows = Rows(offsets, values[: probs.size], probs, self._hints[pairs], self.q[pairs])
+                reward = table.reward[outcomes] if table.rewards_vary else _NOTHING
+                blocks.append(_Block(first, last, base, table.target[outcomes], reward, rows))
+            if blocks:
+                result.append(blocks)
+        return result
+
+    @property
+    def q_values(self) -> Floats:
+        return self.q.reshape(self.table.n_states, self.table.n_actions)
+
+    def sweep(self, values: Floats) -> tuple[float, float, float, float]:
+        """Apply T. Return the least and greatest of TV - V, and the least and greatest of TV."""
+
+        def run(lane: list[_Block]) -> list[tuple[float, float, float, float]]:
+            extremes = []
+            for first, last, _, target, reward, rows in lane:
+                _gather(values, target, reward, self.gamma, rows.values)
+                self.risk.kernel(rows)
+                extremes.append(
+                    _choose(
+                        first,
+                        last,
+                        self.gamma,
+                        self._outside,
+                        self.mixture,
+                        values,
+                        self.q,
+                        self.improved,
+                        self.change,
+                        self.choice,
+                    )
+                )
+            return extremes
+
+        found = [block for lane in self.crew.map(run, self._lanes) for block in lane]
+        low, high, least, most = zip(*found, strict=True)
+        if not max(high) - min(low) < np.inf:
+            raise ValueError("the values overflow a float; scale the rewards down")
+        return min(low), max(high), min(least), max(most)
+
+    @cached_property
+    def _linear(self) -> tuple[Ints, Floats]:
+        size = self.table.target.size
+        return np.empty(size, np.uint32), np.empty(size)
+
+    def linearise(self, values: Floats, every_action: bool = False) -> LinearRows:
+        """The derivative of the last sweep, which must have been at `values`.
+
+        It has one row a state, for the greedy or the mixed policy, or else one row a pair.
+        """
+        width = self.table.n_actions
+        greedy = not (every_action or self.mixture.size)
+        each = 1 if greedy else width
+        size = self.table.n_states * each
+        start, stop, gain = np.empty(size, np.uint32), np.empty(size, np.uint32), np.empty(size)
+        column, weight = self._linear
+
+        def run(lane: list[_Block]) -> None:
+            for first, last, base, target, reward, rows in lane:
+                if greedy and width > 1:
+                    offsets, hints, target, reward, probs = _pick(
+                        rows.offsets,
+                        rows.hints,
+                        target,
+                        reward,
+                        rows.probs,
+                        self.choice[first:last],
+                    )
+                    target, reward, probs = read_only(target), read_only(reward), read_only(probs)
+                else:
+                    offsets, hints, probs = rows.offsets, rows.hints, rows.probs
+                x, weights = rows.values[: probs.size], weight[base : base + probs.size]
+                _gather(values, target, reward, self.gamma, x)
+                self.risk.kernel(Rows(offsets, x, probs, hints, np.zeros(hints.size), weights))
+                _compact(
+                    offsets,
+                    target,
+                    first * each,
+                    each,
+                    base,
+                    self.gamma,
+                    self.mixture,
+                    LinearRows(start, stop, column, weight, gain),
+                )
+
+        self.crew.map(run, self._lanes)
+        if self.mixture.size:
+            # A state's rows lie side by side, and together are its mixed row.
+            gain = 1 / (1 - (1 - 1 / gain).reshape(-1, width).sum(axis=1))
+            start, stop = start[::width].copy(), stop[width - 1 :: width].copy()
+        return LinearRows(start, stop, column, weight, gain)
+
+    def rounding(self, values: Floats, magnitude: float, enough: float) -> float:
+        """A bound on the rounding error of the last sweep's TV, where max |V| <= `magnitude`.
+
+        A row of n outcomes errs by at most 3n + 12 spacings of its largest |r| + |V|: n each for
+        the sum, for the masses and for their normalisation, and 12 for the steps done once. If
+        that exceeds `enough`, a closer look discounts huge rewards that are rare or never chosen.
+        """
+        unit = EPSILON * self.risk.rounding_factor
+        once = 12 + (self.table.n_actions if self.mixture.size else 0)
+        crude = unit * (3 * self._longest + once) * (self.table.largest_reward + magnitude)
+        if crude <= enough:
+            return crude
+        errors = _row_errors(
+            self.table.offsets,
+            self.table.target,
+            self.table.probability,
+            self.table.reward,
+            values,
+            self.risk.leverage,
+            once,
+        ).reshape(self.q_values.shape)
+        if self.mixture.size:
+            return unit * float((errors * self.mixture.reshape(errors.shape)).sum(axis=1).max())
+        return float((self.q_values - self.improved[:-1, None] + unit * errors).max())
+
+
+@compiled
+def _prepare(offsets: Ints, reward: Floats, rewards_vary: bool, outside: Floats) -> int:
+    longest = 0
+    for row in range(outside.size):
+        size = offsets[row + 1] - offsets[row]
+        longest = max(longest, size)
+        outside[row] = -np.inf if size == 0 else 0.0 if rewards_vary else reward[offsets[row]]
+    return longest
+
+
+@compiled
+def _gather(values: Floats, target: Ints, reward: Floats, gamma: float, x: Floats) -> None:
+    if reward.size:
+        inverse = 1 / gamma
+        for k in range(target.size):
+            x[k] = reward[k] * inverse + values[target[k]]
+    else:
+        for k in range(target.size):
+            x[k] = values[target[k]]
+
+
+@compiled
+def _choose(
+    first: int,
+    last: int,
+    gamma: float,
+    outside: Floats,
+    mixture: Floats,
+    values: Floats,
+    q: Floats,
+    improved: Floats,
+    change: Floats,
+    choice: Ints,
+) -> tuple[float, float, float, float]:
+    """Turn the risks in `q` into Q-values, and those into TV."""
+    width = q.size // choice.size
+    low, high, least, most = np.inf, -np.inf, np.inf, -np.inf
+    for s in range(np.uint32(first), np.uint32(last)):
+        best, action, mixed = -np.inf, 0, 0.0
+        for a in range(width):
+            row = np.uint32(s * width + a)
+            value = outside[row] + gamma * q[row] if outside[row] > -np.inf else -np.inf
+            q[row] = value
+            if outside[row] > -np.inf and not abs(value) < np.inf:
+                high = np.inf
+            action = a if value > best else action
+            best = max(best, value)
+            if mixture.size and mixture[row] > 0:
+                mixed += mixture[row] * value
+        if mixture.size or best == -np.inf:
+            best = mixed
+        improved[s], change[s], choice[s] = best, best - values[s], action
+        low, high = min(low, change[s]), max(high, change[s])
+        least, most = min(least, best), max(most, best)
+    return low, high, least, most
+
+
+@compiled
+def _pick(
+    offsets: Ints, hints: Ints, target: Ints, reward: Floats, probs: Floats, choice: Ints
+) -> tuple[Ints, Ints, Ints, Floats, Floats]:
+    """A copy of the chosen row of each state."""
+    width = hints.size // choice.size
+    new_offsets, new_hints = np.zeros(choice.size + 1, np.uint32), np.empty_like(choice)
+    for s in range(choice.size):
+        row = s * width + choice[s]
+        new_offsets[s + 1] = new_offsets[s] + offsets[row + 1] - offsets[row]
+        new_hints[s] = hints[row]
+    size = int(new_offsets[-1])
+    new_target, new_probs = np.empty(size, np.uint32), np.empty(size)
+    new_reward = np.empty(size if reward.size else 0)
+    for s in range(choice.size):
+        shift = offsets[s * width + choice[s]] - new_offsets[s]
+        for k in range(new_offsets[s], new_offsets[s + 1]):
+            source = np.uint32(k + shift)
+            new_target[k], new_probs[k] = target[source], probs[source]
+            if reward.size:
+                new_reward[k] = reward[source]
+    return new_offsets, new_hints, new_target, new_reward, new_probs
+
+
+@compiled
+def _compact(
+    offsets: Ints,
+    target: Ints,
+    first_row: int,
+    each: int,
+    base: int,
+    gamma: float,
+    mixture: Floats,
+    linear: LinearRows,
+) -> None:
+    """Discount a block's weights, which lie from `base` on, and close the gaps left by zeros."""
+    start, stop, column, weight, gain = linear
+    end_state = start.size // each
+    free = np.uint32(base)
+    for i in range(offsets.size - 1):
+        row = first_row + i
+        state = row // each
+        scale = gamma * mixture[row] if mixture.size else gamma
+        start[row], stay = free, 0.0
+        for k in range(offsets[i], offsets[i + 1]):
+            w = scale * weight[np.uint32(base + k)]
+            column[free], weight[free] = target[k], w
+            stay += w if target[k] == state else 0.0
+            free = np.uint32(free + ((w > 0) & (target[k] != end_state)))
+        stop[row], gain[row] = free, 1 / (1 - min(stay, gamma))
+
+
+@compiled
+def _row_errors(
+    offsets: Ints,
+    target: Ints,
+    probs: Floats,
+    reward: Floats,
+    values: Floats,
+    leverage: float,
+    once: int,
+) -> Floats:
+    errors = np.zeros(offsets.size - 1)
+    for row in range(errors.size):
+        largest = mean = 0.0
+        for k in range(offsets[row], offsets[row + 1]):
+            size = abs(reward[k]) + abs(values[target[k]])
+            largest = max(largest, size)
+            mean += probs[k] * size
+        scale = min(largest, leverage * mean) if mean > 0 else largest
+        errors[row] = (3 * (offsets[row + 1] - offsets[row]) + once) * scale
+    return errors

@@ -1,0 +1,71 @@
+"""The exact value of a given policy."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from oce_envs.checks import check_choice, check_discount, check_number
+from oce_envs.model.environments import ModelLike, as_mdp
+from oce_envs.planning.backup import Backup
+from oce_envs.planning.finite_horizon import backward_induction, check_horizon_size
+from oce_envs.planning.fixed_point import fixed_point
+from oce_envs.planning.policies import tabulate_for_model
+from oce_envs.planning.solution import Solution
+from oce_envs.planning.table import Table
+from oce_envs.risk import RiskLike, as_risk
+
+
+def evaluate(
+    model: ModelLike,
+    policy: Any,
+    risk: RiskLike,
+    gamma: float,
+    *,
+    horizon: int | None = None,
+    mixing: str = "joint",
+    deterministic: bool = True,
+    tol: float = 1e-8,
+    threads: int | None = None,
+) -> Solution:
+    """The recursive-OCE values of `policy`, to the same accuracy as `solve`.
+
+    A policy is an array of actions, a table of probabilities, a dict, a callable, a policy file
+    or an object with `predict`, to which `deterministic` is passed. A random choice of action is
+    inside the risk if `mixing` is "joint", and averaged outside it if "mean".
+    """
+    risk, tol = as_risk(risk), check_number("tol", tol, 0)
+    gamma, horizon = check_discount(gamma, horizon)
+    check_choice("mixing", mixing, ("joint", "mean"))
+    mdp = as_mdp(model)
+    rules = tabulate_for_model(policy, model, mdp, horizon, deterministic)
+    table = Table.of(mdp)
+
+    def backup_of(rule: Any) -> Backup:
+        if mixing == "mean" and rule.ndim == 2:
+            return Backup(table, risk, gamma, rule, threads)
+        return Backup(table.under(rule), risk, gamma, None, threads)
+
+    first = backup_of(rules[0])
+    if horizon is None:
+        point = fixed_point(first, tol)
+        later = point.values
+    else:
+        check_horizon_size(horizon, mdp.n_states)
+        steps = backward_induction(
+            lambda t: backup_of(rules[t]) if len(rules) > 1 else first, mdp.n_states, horizon, tol
+        )
+        last = deque((p._replace(values=p.values.copy()) for _, p in steps), maxlen=2)
+        point = last[-1]
+        later = last[0].values if horizon > 1 else np.zeros(mdp.n_states)
+    every_action = Backup(table, risk, gamma, None, threads)
+    every_action.sweep(np.append(later, 0.0))
+
+    given = rules + mdp.first_action if rules.ndim == 2 else rules
+    return Solution(
+        point.values,
+        every_action.q_values,
+        given if len(rules) > 1 else given[0],
+        risk(point.values, mdp.initial),
+        point.error_bound,
+    )

@@ -1,0 +1,36 @@
+"""Backward induction: one backup for each step to go."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from oce_envs import progress
+from oce_envs.planning.backup import Backup
+from oce_envs.planning.fixed_point import FixedPoint, unreachable
+from oce_envs.storage import MAX_ENTRIES
+
+
+def check_horizon_size(horizon: int, n_states: int) -> None:
+    if horizon * n_states > MAX_ENTRIES:
+        raise ValueError(
+            f"horizon {horizon:,} x {n_states:,} states is past the limit of {MAX_ENTRIES:,}"
+        )
+
+
+def backward_induction(
+    backup_at: Callable[[int], Backup], n_states: int, horizon: int, tol: float
+) -> Iterator[tuple[int, FixedPoint]]:
+    """Yield each step and its values, from the last step to step 0. The arrays are reused."""
+    values = np.zeros(n_states + 1)
+    error = magnitude = 0.0
+    for step in reversed(range(horizon)):
+        backup = backup_at(step)
+        _, _, least, most = backup.sweep(values)
+        enough = tol * max(1.0, -least, most) / horizon / 4
+        error = backup.gamma * error + backup.rounding(values, magnitude, enough)
+        magnitude = max(-least, most)
+        if step == 0 and error > tol * max(1.0, magnitude):
+            raise unreachable(tol, error, max(1.0, magnitude))
+        values[:] = backup.improved
+        progress.report("Planning", 1 - step / horizon)
+        yield step, FixedPoint(values[:-1], backup.q_values, error, 2 * error)

@@ -1,0 +1,64 @@
+"""Optimal values and policies."""
+
+import numpy as np
+
+from oce_envs.arrays import Floats, Ints
+from oce_envs.checks import check_discount, check_number
+from oce_envs.model.environments import ModelLike, as_mdp
+from oce_envs.model.mdp import MDP
+from oce_envs.planning.backup import Backup
+from oce_envs.planning.finite_horizon import backward_induction, check_horizon_size
+from oce_envs.planning.fixed_point import fixed_point
+from oce_envs.planning.solution import Solution
+from oce_envs.planning.table import Table
+from oce_envs.risk import Risk, RiskLike, as_risk
+
+
+def solve(
+    model: ModelLike,
+    risk: RiskLike,
+    gamma: float,
+    *,
+    horizon: int | None = None,
+    tol: float = 1e-8,
+    threads: int | None = None,
+) -> Solution:
+    """Solve V(s) = max over a of gamma * OCE(r/gamma + V(s')).
+
+    The error is proven to be at most tol * max(1, max |V|). Ties go to the lowest action. With
+    `horizon=T`, gamma may be 1, and row t of the policy is for step t. Large models use up to
+    `threads` threads, by default one a core; the result does not depend on their number.
+    """
+    risk, tol = as_risk(risk), check_number("tol", tol, 0)
+    gamma, horizon = check_discount(gamma, horizon)
+    mdp = as_mdp(model)
+    backup = Backup(Table.of(mdp), risk, gamma, threads=threads)
+    if horizon is None:
+        point = fixed_point(backup, tol)
+        policy = greedy(point.q_values, point.tie)
+    else:
+        check_horizon_size(horizon, mdp.n_states)
+        policy = np.empty((horizon, mdp.n_states), np.int64)
+        for step, point in backward_induction(lambda _: backup, mdp.n_states, horizon, tol):
+            policy[step] = greedy(point.q_values, point.tie)
+    policy += mdp.first_action
+    start_value = risk(point.values, mdp.initial)
+    return Solution(point.values, point.q_values, policy, start_value, point.error_bound)
+
+
+def value_iteration(mdp: MDP, risk: Risk, gamma: float, start: float, iterations: int) -> Floats:
+    """Algorithm 2 of the paper: Q after so many synchronous backups from Q = `start`."""
+    backup = Backup(Table.of(mdp), risk, gamma)
+    backup.q_values[:] = np.where(mdp.available, start, -np.inf)
+    values = np.append(np.full(mdp.n_states, start), 0.0)
+    for _ in range(iterations):
+        backup.sweep(values)
+        values[:] = backup.improved
+    return backup.q_values
+
+
+def greedy(q_values: Floats, tie: float = 0.0) -> Ints:
+    """The lowest action of each state that is within `tie` of the best."""
+    best = np.take_along_axis(q_values, q_values.argmax(axis=1)[:, None], axis=1)
+    actions: Ints = (q_values >= best - tie).argmax(axis=1)
+    return actions

@@ -1,0 +1,58 @@
+"""From any kind of policy to its rules: arrays that say what it does in each state.
+
+Rules are action indices (T, S) or probabilities (T, S, A). T is 1 unless they change over time.
+"""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oce_envs.arrays import Bools
+from oce_envs.model.domain import Domain
+from oce_envs.model.mdp import MDP
+from oce_envs.planning.policies import agents, tables
+from oce_envs.planning.policies.observations import check_not_relabelled
+from oce_envs.planning.solution import Solution
+
+
+def tabulate(
+    policy: Any,
+    env: Any,
+    domain: Domain,
+    horizon: int | None = None,
+    deterministic: bool = True,
+    idle: Bools | None = None,
+) -> NDArray[Any]:
+    """The checked rules of `policy`, which sees states as `env` shows them.
+
+    It may leave out the `idle` states, where the choice makes no difference.
+    """
+    if isinstance(policy, Solution):
+        rules = tables.from_solution(policy, domain, horizon)
+    elif hasattr(policy, "predict") or callable(policy):
+        rules = agents.from_agent(policy, env, domain, deterministic)
+    else:
+        check_not_relabelled(env, domain)
+        if isinstance(policy, str | PathLike):
+            from oce_envs.planning.policies.files import read_policy
+
+            rules = read_policy(policy, domain)
+        elif isinstance(policy, Mapping):
+            rules = tables.from_mapping(policy, domain)
+        else:
+            rules = tables.from_array(policy, domain, horizon)
+    return tables.check_rules(rules, domain, idle)
+
+
+def tabulate_for_model(
+    policy: Any, model: Any, mdp: MDP, horizon: int | None, deterministic: bool
+) -> NDArray[Any]:
+    """`tabulate`, where states in which every outcome ends the episode unpaid are idle."""
+    idle = None
+    if mdp.can_terminate:
+        live = np.append(0, np.cumsum(~mdp.terminated | (mdp.reward != 0), dtype=np.int32))
+        idle = np.diff(live[mdp.offsets[:: mdp.n_actions]]) == 0
+    return tabulate(policy, model, mdp.domain, horizon, deterministic, idle)

@@ -1,0 +1,82 @@
+"""Policies that must be asked: callables, and objects with `predict`."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oce_envs.arrays import Floats
+from oce_envs.model.domain import Domain
+from oce_envs.planning.policies import sb3
+from oce_envs.planning.policies.observations import (
+    check_not_relabelled,
+    observation_wrappers,
+    observations,
+)
+from oce_envs.planning.policies.tables import TabularPolicy, from_answers
+
+_REPEATS = 3
+_QUESTIONS = 3000  # A small model's states are asked more often, to this total.
+
+
+def from_agent(agent: Any, env: Any, domain: Domain, deterministic: bool) -> Floats:
+    if isinstance(agent, TabularPolicy):
+        return _from_ours(agent, env, domain)
+    if sb3.is_sb3(agent):
+        return sb3.probabilities(agent, env, domain, deterministic)[None]
+    seen = observations(observation_wrappers(env), domain)
+    ask = _predictor(agent, deterministic) if hasattr(agent, "predict") else agent
+    return _interview(ask, seen, domain)
+
+
+def _from_ours(agent: TabularPolicy, env: Any, domain: Domain) -> Floats:
+    domain.check_same_spaces(agent.domain, "the agent")
+    check_not_relabelled(env, domain)
+    return np.asarray(agent.policy[None] - domain.first_action, np.float64)
+
+
+def _predictor(agent: Any, deterministic: bool) -> Callable[[Any], Any]:
+    parameters = inspect.signature(agent.predict).parameters
+    has_modes = "deterministic" in parameters or any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
+    options = {"deterministic": deterministic} if has_modes else {}
+
+    def ask(observation: Any) -> Any:
+        # Stable-Baselines3's convention is NumPy in, and (action, memory) out.
+        given = np.int64(observation) if isinstance(observation, int) else observation
+        answer = agent.predict(given, **options)
+        if not (isinstance(answer, tuple) and len(answer) == 2):
+            return answer
+        if answer[1] is not None:
+            raise sb3.recurrent()
+        return answer[0]
+
+    return ask
+
+
+def _interview(ask: Callable[[Any], Any], seen: Sequence[Any], domain: Domain) -> Floats:
+    """Ask about every state several times, in changing order, and insist on one answer."""
+    actions = range(domain.first_action, domain.first_action + domain.n_actions)
+    states = np.flatnonzero(domain.has_action)
+    rng = np.random.default_rng(0)
+
+    def round_of_questions(order: Any) -> Floats:
+        answers: list[Any] = [None] * domain.n_states
+        for s in order:
+            answers[s] = copy.copy(ask(seen[s]))
+        return from_answers(answers, domain, actions)
+
+    first = round_of_questions(states)
+    for _ in range(max(_REPEATS, _QUESTIONS // states.size) - 1):
+        again = round_of_questions(rng.permutation(states))
+        differs = (np.abs(again - first) > 1e-12).any(axis=2)
+        if differs.any():
+            raise ValueError(
+                f"state {domain.state_labels[int(differs.argmax())]!r}: the policy gives different "
+                "actions for this one state, so asking it gives no exact value. If it is random, "
+                "have it return its probabilities"
+            )
+    return first

@@ -1,0 +1,152 @@
+"""Policies that are written out: arrays, dicts and solutions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oce_envs.arrays import Bools, Floats, Ints
+from oce_envs.checks import SUM_TOLERANCE, check_floats
+from oce_envs.model.domain import Domain, Labels
+from oce_envs.planning.solution import Solution
+
+
+class TabularPolicy(ABC):
+    """An object whose `predict` looks up one action a state, as our agents' does."""
+
+    domain: Domain
+
+    @property
+    @abstractmethod
+    def policy(self) -> Ints:
+        """Each state's action, as an element of the action space."""
+
+
+def from_array(policy: Any, domain: Domain, horizon: int | None) -> Floats:
+    array = check_floats("the policy", policy)
+    n_states, n_actions = domain.available.shape
+    readings = {"actions (S,)": (n_states,), "probabilities (S, A)": (n_states, n_actions)}
+    if horizon is not None:
+        readings["actions (horizon, S)"] = (horizon, n_states)
+        readings["probabilities (horizon, S, A)"] = (horizon, n_states, n_actions)
+    fits = [name for name, shape in readings.items() if shape == array.shape]
+    if not fits:
+        forms = " or ".join(f"{name} = {shape}" for name, shape in readings.items())
+        raise ValueError(f"the policy has shape {array.shape}, but must be {forms}")
+    if len(fits) == 2 and n_actions > 1:
+        if (array % 1 == 0).all() and (array.sum(axis=1) != 1).any():
+            del fits[0]
+        elif (array % 1 == 0).all():
+            raise ValueError(
+                f"the policy's shape {array.shape} is ambiguous: it could be {' or '.join(fits)}. "
+                "Give probabilities of shape (horizon, S, A)"
+            )
+    rules = array if "horizon" in fits[-1 if array.size == 1 else 0] else array[None]
+    return rules - domain.first_action if rules.ndim == 2 else rules
+
+
+def from_solution(solution: Solution, domain: Domain, horizon: int | None) -> Floats:
+    """Its dtype tells actions from probabilities, so its shape is never ambiguous."""
+    policy = solution.policy
+    if policy.dtype.kind == "i" and policy.shape == (horizon, domain.n_states):
+        return np.asarray(policy - domain.first_action, np.float64)
+    return from_array(policy, domain, None if policy.ndim < 3 else horizon)
+
+
+def from_mapping(policy: Mapping[Any, Any], domain: Domain) -> Floats:
+    """Keys are elements of the observation space or, if that is what fits, the model's labels."""
+    states = range(domain.first_state, domain.first_state + domain.n_states)
+    actions = range(domain.first_action, domain.first_action + domain.n_actions)
+    readings, errors = [], []
+    for keys, names in ((domain.state_labels, domain.action_labels), (states, actions)):
+        index = {key: s for s, key in enumerate(keys)}
+        answers: list[Any] = [None] * domain.n_states
+        try:
+            for key, answer in policy.items():
+                if key not in index:
+                    raise ValueError(f"the policy names state {key!r}, which the model lacks")
+                answers[index[key]] = answer
+            readings.append(from_answers(answers, domain, names))
+        except ValueError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if not np.array_equal(readings[0], readings[-1], equal_nan=True):
+        raise ValueError(
+            "the dict is ambiguous: its numbers could be the model's labels, or indices from 0. "
+            "Give an array of indices, or a policy file of labels"
+        )
+    return readings[0]
+
+
+def from_answers(answers: Sequence[Any], domain: Domain, actions: Labels) -> Floats:
+    """One answer a state: an element of `actions`, an action's name, probabilities, or None."""
+    lookup = {name: a for a, name in enumerate(actions)}
+    lookup |= {name: a for a, name in enumerate(domain.action_labels) if isinstance(name, str)}
+    table = np.zeros(domain.available.shape)
+    for s, answer in enumerate(answers):
+        if answer is None:
+            continue
+        where = f"state {domain.state_labels[s]!r}"
+        if not isinstance(answer, Mapping):
+            array = np.asarray(answer)
+            if array.size == domain.n_actions and (array.size > 1 or array.dtype.kind == "f"):
+                table[s] = check_floats(f"the policy at {where}", array).ravel()
+                continue
+            if array.size != 1:
+                raise ValueError(
+                    f"{where}: the policy gives {answer!r}, which is neither an action nor "
+                    f"{domain.n_actions} probabilities"
+                )
+            answer = {array.item(): 1.0}
+        for action, probability in answer.items():
+            if action not in lookup:
+                raise ValueError(f"{where}: the policy's action {action!r} is out of range")
+            table[s, lookup[action]] = probability
+    return table[None]
+
+
+def check_rules(rules: Floats, domain: Domain, idle: Bools | None) -> NDArray[Any]:
+    """Valid rules, as actions if nothing in them is random."""
+    available, has_action, first = domain.available, domain.has_action, domain.first_action
+    if rules.ndim == 2:
+        rules = np.where(has_action, rules, 0)
+        bad = ~((rules >= 0) & (rules < domain.n_actions) & (rules == np.floor(rules)))
+        if bad.any():
+            t, s = np.argwhere(bad)[0]
+            raise ValueError(
+                f"state {domain.state_labels[s]!r}: the policy's action "
+                f"{rules[t, s] + first:g} is out of range; an array holds whole "
+                f"numbers from {first} to {first + domain.n_actions - 1}"
+            )
+        actions = rules.astype(np.int64)
+        forbidden = has_action & ~available[np.arange(domain.n_states), actions]
+        if forbidden.any():
+            t, s = np.argwhere(forbidden)[0]
+            raise domain.unavailable(s * domain.n_actions + actions[t, s])
+        return actions
+
+    rules = np.where(has_action[:, None], rules, 0.0)
+    if not (rules >= 0).all():
+        t, s, a = np.argwhere(~(rules >= 0))[0]
+        where = domain.name(s * domain.n_actions + a)
+        raise ValueError(f"{where}: the policy's {rules[t, s, a]} is not a probability")
+    if idle is not None:
+        steps, states = np.nonzero(idle & has_action & ~rules.any(axis=2))
+        rules[steps, states, available[states].argmax(axis=1)] = 1.0
+    totals = np.where(has_action, rules.sum(axis=2), 1.0)
+    if (np.abs(totals - 1) > SUM_TOLERANCE).any():
+        t, s = np.argwhere(np.abs(totals - 1) > SUM_TOLERANCE)[0]
+        fault = (
+            f"probabilities sum to {totals[t, s]:.8g}, not 1"
+            if totals[t, s]
+            else "action is missing"
+        )
+        raise ValueError(f"state {domain.state_labels[s]!r}: the policy's {fault}")
+    if rules[:, ~available].any():
+        raise domain.unavailable(int((rules.any(axis=0) & ~available).argmax()))
+    if np.count_nonzero(rules, axis=2).max() == 1:
+        return np.asarray(rules.argmax(axis=2))
+    return np.asarray(rules / totals[..., None])

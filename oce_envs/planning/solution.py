@@ -1,0 +1,24 @@
+"""What `solve` and `evaluate` return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from oce_envs.arrays import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """The recursive-OCE values of a policy. Arrays run over states in ascending order."""
+
+    values: Floats
+    """(S,). With a horizon, the values with all of its steps to go."""
+    q_values: Floats
+    """(S, A): the action first, and the policy afterwards. It is -inf where unavailable."""
+    policy: NDArray[Any]
+    """Actions (S,), or probabilities (S, A). If it changes over time, one such row a step."""
+    start_value: float
+    """The risk of `values` over the initial distribution."""
+    error_bound: float
+    """A proven bound on the largest error in `values`, rounding included."""

@@ -1,0 +1,68 @@
+"""The outcomes of a model, laid out for the backup."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oce_envs.arrays import Floats, Ints, read_only
+from oce_envs.model.mdp import MDP
+
+
+class Table(NamedTuple):
+    """CSR rows as in `MDP`. The end of an episode is one more state, S, whose value is 0."""
+
+    n_states: int
+    n_actions: int
+    offsets: Ints
+    target: Ints
+    probability: Floats
+    reward: Floats
+    rewards_vary: bool
+    largest_reward: float
+    ends: bool
+    """Whether the end state counts: an outcome leads there, or a state has no action."""
+
+    @classmethod
+    def of(cls, mdp: MDP) -> "Table":
+        target = mdp.next_state
+        if mdp.can_terminate:
+            target = np.where(mdp.terminated, np.int32(mdp.n_states), target)
+        return cls(
+            mdp.n_states,
+            mdp.n_actions,
+            mdp.offsets,
+            read_only(target.view(np.uint32)),
+            mdp.probability,
+            mdp.reward,
+            mdp.rewards_vary,
+            max(map(abs, mdp.reward_bounds)),
+            mdp.can_terminate or not mdp.has_action.all(),
+        )
+
+    def under(self, policy: NDArray[Any]) -> "Table":
+        """The one-action table of actions (S,), or of probabilities (S, A) mixed jointly."""
+        if policy.ndim == 1:
+            states = np.arange(self.n_states)
+            pairs = states * self.n_actions + policy
+        else:
+            pairs = np.flatnonzero(policy)
+            states = pairs // self.n_actions
+        starts = self.offsets[pairs]
+        sizes = self.offsets[pairs + 1] - starts
+        stops = np.cumsum(sizes)
+        outcomes = np.repeat(starts - stops + sizes, sizes) + np.arange(stops[-1])
+        probability = self.probability[outcomes]
+        if policy.ndim == 2:
+            # An outcome stays possible even if the product underflows.
+            probability = np.maximum(probability * np.repeat(policy.flat[pairs], sizes), 1e-308)
+        offsets = np.zeros(self.n_states + 1, np.int32)
+        offsets[1:] = np.cumsum(np.bincount(states, sizes, self.n_states))
+        return self._replace(
+            n_actions=1,
+            offsets=read_only(offsets),
+            target=read_only(self.target[outcomes]),
+            probability=read_only(probability),
+            reward=read_only(self.reward[outcomes]),
+            rewards_vary=self.rewards_vary or policy.ndim == 2,
+        )

@@ -1,0 +1,23 @@
+"""Optimized certainty equivalents. Importing a measure here makes its spelling known."""
+
+from oce_envs.risk.base import Risk, RiskLike, as_risk
+from oce_envs.risk.custom import OCE
+from oce_envs.risk.cvar import CVaR
+from oce_envs.risk.entropic import Entropic
+from oce_envs.risk.mean import Mean
+from oce_envs.risk.mean_variance import MeanVariance
+from oce_envs.risk.piecewise_linear import PiecewiseLinear
+from oce_envs.risk.worst_case import WorstCase
+
+__all__ = [
+    "OCE",
+    "CVaR",
+    "Entropic",
+    "Mean",
+    "MeanVariance",
+    "PiecewiseLinear",
+    "Risk",
+    "RiskLike",
+    "WorstCase",
+    "as_risk",
+]

@@ -1,0 +1,41 @@
+"""The expectation: no aversion to risk."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from oce_envs.arrays import Floats, Ints
+from oce_envs.jit import compiled
+from oce_envs.risk.base import Risk, Rows
+
+
+@dataclass(frozen=True)
+class Mean(Risk):
+    """E X, from u(t) = t."""
+
+    name = "mean"
+
+    def utility(self, t: Floats) -> Floats:
+        return np.asarray(t, dtype=np.float64)
+
+    def slope(self, t: Floats) -> Floats:
+        return np.ones(np.shape(t))
+
+    @property
+    def leverage(self) -> float:
+        return 1.0
+
+    def kernel(self, rows: Rows) -> None:
+        _mean(rows.offsets, rows.values, rows.probs, rows.risks, rows.weights)
+
+
+@compiled
+def _mean(offsets: Ints, x: Floats, p: Floats, risks: Floats, weights: Floats) -> None:
+    for row in range(offsets.size - 1):
+        total = 0.0
+        for k in range(offsets[row], offsets[row + 1]):
+            total += p[k] * x[k]
+        risks[row] = total
+    if weights.size:
+        for k in range(offsets[-1]):
+            weights[k] = p[k]

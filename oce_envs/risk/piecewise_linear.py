@@ -1,0 +1,49 @@
+"""The piecewise-linear utility: a blend of the mean and CVaR."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from oce_envs.arrays import Floats
+from oce_envs.checks import check_number
+from oce_envs.risk.base import Risk, Rows
+from oce_envs.risk.cvar import CVaR
+from oce_envs.risk.mean import Mean
+
+
+@dataclass(frozen=True)
+class PiecewiseLinear(Risk):
+    """u(t) = gain*t for t >= 0 and loss*t below, with 0 <= gain < 1 < loss.
+
+    It equals gain*mean + (1 - gain)*CVaR at (1 - gain)/(loss - gain), and runs on their kernels.
+    """
+
+    gain: float
+    loss: float
+    name = "piecewise-linear"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "gain", check_number("gain", self.gain, 0, 1, "[)"))
+        object.__setattr__(self, "loss", check_number("loss", self.loss, 1))
+
+    def utility(self, t: Floats) -> Floats:
+        return self.slope(t) * t
+
+    def slope(self, t: Floats) -> Floats:
+        return np.where(np.less(t, 0), self.loss, self.gain)
+
+    @property
+    def leverage(self) -> float:
+        return self._tail.leverage
+
+    @property
+    def _tail(self) -> CVaR:
+        return CVaR((1 - self.gain) / (self.loss - self.gain))
+
+    def kernel(self, rows: Rows) -> None:
+        mean = rows._replace(risks=np.zeros_like(rows.risks), weights=np.zeros_like(rows.weights))
+        rows.risks[:] = 0.0  # Empty rows keep what they held, which may be -inf.
+        Mean().kernel(mean)
+        self._tail.kernel(rows)
+        for tail, whole in ((rows.risks, mean.risks), (rows.weights, mean.weights)):
+            tail += self.gain * (whole - tail)

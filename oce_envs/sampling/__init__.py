@@ -1,0 +1,1 @@
+"""Generative models: drawing outcomes from any state and action."""

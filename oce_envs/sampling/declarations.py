@@ -1,0 +1,45 @@
+"""What a sampler promises about its draws. Guarantees rest on this, and on nothing else."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from oce_envs.checks import check_number
+
+
+@dataclass(frozen=True)
+class Declarations:
+    reward_bounds: tuple[float, float] | None = None
+    can_terminate: bool = True
+    rewards_vary: bool = True
+
+    def __post_init__(self) -> None:
+        bounds: Any = self.reward_bounds
+        if bounds is None:
+            return
+        try:
+            low, high = bounds
+        except (TypeError, ValueError):
+            raise ValueError(f"reward_bounds must be (least, greatest), not {bounds!r}") from None
+        low = check_number("reward_bounds[0]", low)
+        high = check_number("reward_bounds[1]", high, low, ends="[)")
+        object.__setattr__(self, "reward_bounds", (low, high))
+
+    def required_bounds(self) -> tuple[float, float]:
+        if self.reward_bounds is None:
+            raise ValueError(
+                "a guarantee needs reward bounds, and none are declared; "
+                "pass reward_bounds=(least, greatest)"
+            )
+        return self.reward_bounds
+
+    def value_range(self, gamma: float) -> tuple[float, float]:
+        """The least and the greatest value that a state can have."""
+        low, high = self.required_bounds()
+        if self.can_terminate:
+            low, high = min(low, 0.0), max(high, 0.0)
+        return low / (1 - gamma), high / (1 - gamma)
+
+    def width(self, gamma: float) -> float:
+        """W: how far r/gamma + V(s') can range within one pair."""
+        low, high = self.value_range(gamma)
+        return (high - low) / (gamma if self.rewards_vary else 1.0)

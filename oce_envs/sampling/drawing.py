@@ -1,0 +1,89 @@
+"""Drawing from an MDP by bisection on cumulative probabilities: O(log n) for a row of n."""
+
+from bisect import bisect_right
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from oce_envs.arrays import Bools, Floats, Ints
+from oce_envs.checks import check_indices
+from oce_envs.jit import compiled
+from oce_envs.model.mdp import MDP
+
+Step = tuple[int, float, bool]
+
+
+class Dice:
+    """Turns uniform numbers into the outcomes and the starts of one MDP."""
+
+    def __init__(self, mdp: MDP) -> None:
+        self.mdp = mdp
+
+    @cached_property
+    def cumulative(self) -> Floats:
+        return cumulate(self.mdp.offsets, self.mdp.probability)
+
+    @cached_property
+    def starts(self) -> tuple[Ints, Floats]:
+        """The states that an episode can start in, and their cumulative probabilities."""
+        states = np.flatnonzero(self.mdp.initial)
+        return states, np.cumsum(self.mdp.initial[states])
+
+    def start(self, uniform: Any) -> Any:
+        """A start's index for each uniform number."""
+        states, cumulative = self.starts
+        return states[cumulative[:-1].searchsorted(uniform, side="right")]
+
+    def step(self, pair: int, uniform: float) -> Step:
+        """The next state, as an element of the space, the reward, and whether the episode ends."""
+        mdp = self.mdp
+        first, last = mdp.offsets.item(pair), mdp.offsets.item(pair + 1) - 1
+        k = bisect_right(self.cumulative, uniform, first, last) if first < last else first
+        return mdp.next_state.item(k) + mdp.first_state, mdp.reward.item(k), mdp.terminated.item(k)
+
+    def steps(
+        self, states: Any, actions: Any, generator: np.random.Generator
+    ) -> tuple[Ints, Floats, Bools]:
+        """`step` for arrays of states and actions, which broadcast."""
+        mdp = self.mdp
+        s = check_indices("state", states, mdp.n_states, mdp.first_state)
+        a = check_indices("action", actions, mdp.n_actions, mdp.first_action)
+        pairs = s * mdp.n_actions + a
+        allowed = mdp.available.ravel()[pairs]
+        if not allowed.all():
+            raise mdp.domain.unavailable(pairs.flat[allowed.argmin()])
+        uniforms = generator.random(pairs.size)
+        k = _find_all(mdp.offsets, self.cumulative, pairs.ravel(), uniforms).reshape(pairs.shape)
+        next_state = mdp.next_state[k].astype(np.int64) + mdp.first_state
+        return next_state, mdp.reward[k], mdp.terminated[k]
+
+
+@compiled
+def cumulate(offsets: Ints, probability: Floats) -> Floats:
+    """Running sums that start again with each row."""
+    cumulative = np.empty(probability.size)
+    for row in range(offsets.size - 1):
+        total = 0.0
+        for k in range(offsets[row], offsets[row + 1]):
+            total += probability[k]
+            cumulative[k] = total
+    return cumulative
+
+
+@compiled
+def _find(offsets: Ints, cumulative: Floats, row: int, uniform: float) -> int:
+    low, size = int(offsets[row]), int(offsets[row + 1] - offsets[row])
+    while size > 1:
+        half = size >> 1
+        low += half * (cumulative[low + half - 1] <= uniform)
+        size -= half
+    return low
+
+
+@compiled
+def _find_all(offsets: Ints, cumulative: Floats, rows: Ints, uniforms: Floats) -> Ints:
+    found = np.empty(rows.size, np.int64)
+    for i in range(rows.size):
+        found[i] = _find(offsets, cumulative, rows[i], uniforms[i])
+    return found

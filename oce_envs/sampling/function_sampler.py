@@ -1,0 +1,54 @@
+"""A user's own simulator as a sampler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+from numpy.typing import ArrayLike
+
+from oce_envs.checks import check_count, check_index
+from oce_envs.sampling.protocol import Seedable, stream
+
+
+class FunctionSampler(Seedable):
+    """A sampler from `function(state, action, generator)`.
+
+    The function returns (next_state, reward), (next_state, reward, terminated), or all that `step`
+    does. If it draws only from the generator, an agent's seed fixes its draws. The keywords are
+    the optional declarations of `Sampler`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[int, int, np.random.Generator], tuple[Any, ...]],
+        n_states: int,
+        n_actions: int,
+        *,
+        reward_bounds: tuple[float, float] | None = None,
+        can_terminate: bool = True,
+        rewards_vary: bool = True,
+        available_actions: ArrayLike | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.function = function
+        self.observation_space = Discrete(check_count("n_states", n_states))
+        self.action_space = Discrete(check_count("n_actions", n_actions))
+        self.reward_bounds = reward_bounds
+        self.can_terminate = can_terminate
+        self.rewards_vary = rewards_vary
+        self.available_actions = available_actions
+        self.generator = stream(seed, "sample")
+
+    def sample(self, state: int, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        n_states = int(self.observation_space.n)
+        s = check_index("state", state, n_states)
+        a = check_index("action", action, int(self.action_space.n))
+        result = self.function(s, a, self.generator)
+        if not isinstance(result, tuple | list) or len(result) not in (2, 3, 5):
+            raise ValueError(
+                f"state {s}, action {a}: the function returned {result!r}, but must return "
+                "(next_state, reward) or (next_state, reward, terminated)"
+            )
+        next_state = check_index(f"state {s}, action {a}: the next state", result[0], n_states)
+        return next_state, float(result[1]), len(result) > 2 and bool(result[2]), False, {}

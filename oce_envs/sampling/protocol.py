@@ -1,0 +1,63 @@
+"""What a sampler is, and the streams of random numbers that samplers draw from."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from oce_envs.arrays import Bools, Floats, Ints
+from oce_envs.checks import check_count
+
+MAX_DRAWS = 2**53
+"""The most samples a pair: beyond it, floats cannot hold the counts."""
+
+
+class Sampler(Protocol):
+    """Discrete spaces and `sample`. These members are optional:
+
+    - `sample_counts(s, a, n)`: the `Counts` of n draws.
+    - `reward_bounds`: the least and the greatest reward. A guarantee needs them.
+    - `can_terminate`, `rewards_vary`: True unless declared False.
+    - `available_actions`: an (S, A) mask. All are available without it.
+    """
+
+    @property
+    def observation_space(self) -> Any: ...
+
+    @property
+    def action_space(self) -> Any: ...
+
+    def sample(self, state: Any, action: Any, /) -> tuple[Any, Any, Any, Any, Any]:
+        """What `step(action)` would return in `state`."""
+
+
+class Counts(NamedTuple):
+    """The distinct outcomes of many draws of one pair, and how often each came."""
+
+    next_state: Ints
+    reward: Floats
+    terminated: Bools
+    count: Ints  # type: ignore[assignment]
+
+
+def stream(seed: int | None, purpose: str) -> np.random.Generator:
+    """A generator that is independent of the same seed's generators for other purposes."""
+    entropy = None if seed is None else check_count("seed", seed, 0)
+    key = zlib.crc32(purpose.encode())
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(key,)))
+
+
+class Seedable:
+    """Our samplers' own generator, which an agent may replace while it draws."""
+
+    generator: np.random.Generator
+
+    @contextmanager
+    def drawing_from(self, generator: np.random.Generator) -> Iterator[None]:
+        own, self.generator = self.generator, generator
+        try:
+            yield
+        finally:
+            self.generator = own

@@ -1,0 +1,149 @@
+"""The door through which learners draw: it finds a sampler, and checks all that comes from it."""
+
+import time
+from collections import Counter
+from contextlib import nullcontext
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from oce_envs import progress
+from oce_envs.arrays import Ints
+from oce_envs.model.domain import Domain, discrete_spaces
+from oce_envs.model.environments import as_mdp
+from oce_envs.model.mdp import MDP
+from oce_envs.model.wrappers import check_faithful, layers
+from oce_envs.sampling.declarations import Declarations
+from oce_envs.sampling.protocol import Counts
+from oce_envs.sampling.table_sampler import TableSampler
+from oce_envs.sampling.tally import Tally
+
+_MAX_CALLS = 10**10
+_DAY = 86_400.0
+_CHUNK = 100
+
+
+class Source:
+    """A sampler with its domain and its declarations, the user's `reward_bounds` coming first."""
+
+    def __init__(self, env: Any, reward_bounds: tuple[float, float] | None = None) -> None:
+        self.sampler = sampler = _find_sampler(env)
+        states, actions = discrete_spaces(sampler)
+        shape = len(states), len(actions)
+        mask = getattr(sampler, "available_actions", None)
+        available = np.ones(shape, bool) if mask is None else np.asarray(mask, bool)
+        if available.shape != shape or not available.any():
+            raise ValueError(f"available_actions must be a mask of shape {shape}, not all False")
+        self.domain = Domain(
+            available,
+            getattr(sampler, "state_labels", states),
+            getattr(sampler, "action_labels", actions),
+            states.start,
+            actions.start,
+        )
+        self.declared = Declarations(
+            getattr(sampler, "reward_bounds", None) if reward_bounds is None else reward_bounds,
+            bool(getattr(sampler, "can_terminate", True)),
+            bool(getattr(sampler, "rewards_vary", True)),
+        )
+        self._pending: list[tuple[int, Counts]] = []
+
+    def draw(self, requests: Ints, generator: np.random.Generator) -> None:
+        """Draw `requests[pair]` of each pair. They wait for `collect`, also after Ctrl-C."""
+        pairs = np.flatnonzero(requests)
+        wanted = list(zip(pairs.tolist(), requests[pairs].tolist(), strict=True))
+        seeding = getattr(self.sampler, "drawing_from", None)
+        with seeding(generator) if seeding else nullcontext():
+            if callable(getattr(self.sampler, "sample_counts", None)):
+                self._draw_counts(wanted)
+            else:
+                self._draw_singly(wanted)
+
+    def _arguments(self, pair: int) -> tuple[int, int]:
+        s, a = divmod(pair, self.domain.available.shape[1])
+        return s + self.domain.first_state, a + self.domain.first_action
+
+    def _draw_counts(self, wanted: list[tuple[int, int]]) -> None:
+        for done, (pair, n) in enumerate(wanted):
+            counts = self.sampler.sample_counts(*self._arguments(pair), n)
+            if not (isinstance(counts, tuple | list) and len(counts) == 4):
+                raise ValueError(
+                    "sample_counts must return the arrays " + ", ".join(Counts._fields)
+                )
+            tallied = np.asarray(counts[3]).tolist()
+            if sum(tallied) != n or min(tallied) < 0:
+                where = self.domain.name(pair)
+                raise ValueError(f"{where}: sample_counts gave the counts {tallied} for {n} draws")
+            self._pending.append((pair, Counts(*counts)))
+            if done % 1024 == 1023:
+                progress.report("Sampling", done / len(wanted))
+
+    def _draw_singly(self, wanted: list[tuple[int, int]]) -> None:
+        total, done, began = sum(n for _, n in wanted), 0, time.monotonic()
+        if total > _MAX_CALLS:
+            raise _too_long(total, total * 1e-5)
+        for pair, n in wanted:
+            state, action = self._arguments(pair)
+            seen: Counter[tuple[float, float, bool]] = Counter()
+            try:
+                for _ in range(n):
+                    next_state, reward, terminated, _, _ = self.sampler.sample(state, action)
+                    seen[float(next_state), float(reward), bool(terminated)] += 1
+                    done += 1
+                    if done % _CHUNK == 0:
+                        progress.report("Sampling", done / total)
+                        spent = time.monotonic() - began
+                        if spent > 2 and spent * total / done > _DAY:
+                            raise _too_long(total, spent * total / done)
+            finally:
+                if seen:
+                    columns = (np.array(column) for column in zip(*seen, strict=True))
+                    counts = np.array(list(seen.values()))
+                    self._pending.append((pair, Counts._make([*columns, counts])))
+
+    def collect(self, tally: Tally) -> Tally:
+        """`tally` plus the waiting draws. One that contradicts a declaration is an error."""
+        pending, self._pending = self._pending, []
+        if not pending:
+            return tally
+        pairs, parts = zip(*pending, strict=True)
+        next_state, reward, terminated, counts = map(np.concatenate, zip(*parts, strict=True))
+        pair = np.repeat(pairs, [len(part.count) for part in parts])
+        if next_state.dtype.kind == "f" and (broken := next_state % 1 != 0).any():
+            k = broken.argmax()
+            raise ValueError(f"{self.domain.name(pair[k])}: {next_state[k]} is not a state")
+        new = Tally(
+            pair,
+            next_state.astype(np.int64) - self.domain.first_state,
+            reward.astype(np.float64),
+            terminated.astype(bool),
+            counts.astype(np.int64),
+        )
+        if not new.counts.all():
+            new = Tally._make(column[new.counts > 0] for column in new)
+        new.check(self.domain, self.declared)
+        total = tally.plus(new)
+        if tally.pair.size and not self.declared.rewards_vary:
+            total.check(self.domain, self.declared)
+        return total
+
+
+def _too_long(calls: int, seconds: float) -> ValueError:
+    return ValueError(
+        f"this budget is {calls:.3g} calls of `sample`, about {seconds / _DAY:,.0f} days. Give the "
+        "sampler a `sample_counts`, ask for less, or use CertifiedOCEVI, which needs far fewer"
+    )
+
+
+def _find_sampler(env: Any) -> Any:
+    """The outermost layer that has `sample`, or else a sampler of the table."""
+    if not isinstance(env, MDP | str | PathLike):
+        chain = layers(env)
+        for depth, layer in enumerate(chain):
+            if callable(getattr(layer, "sample", None)):
+                check_faithful(chain[:depth])
+                return layer
+        if not hasattr(chain[-1], "step"):
+            raise ValueError(f"a sampler needs a `sample(state, action)` method, unlike {env!r}")
+    return TableSampler(as_mdp(env))

@@ -1,0 +1,1 @@
+"""The paper's bounds on sample complexity, and confidence from the data."""

@@ -1,0 +1,42 @@
+"""Which measures can be learned from samples at all (Theorems 1 and 2 of the paper)."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from oce_envs.risk import Mean, Risk
+
+
+class Learnability(NamedTuple):
+    learnable: bool
+    reason: str
+
+
+def effective(risk: Risk) -> Risk:
+    """A utility that is the identity on t >= 0 gives the mean (Proposition 1), and its bounds."""
+    t = np.array([1e-6, 1.0, 1e6, 1e30])
+    custom = not risk.name
+    with np.errstate(all="ignore"):
+        return Mean() if custom and np.array_equal(risk.utility(t), t) else risk
+
+
+def learnability(risk: Risk, width: float) -> Learnability:
+    """Whether some budget is enough, where r/gamma + V ranges over `width` within a pair."""
+    if width == 0:
+        return Learnability(True, "all values are equal")
+    if effective(risk) == Mean():
+        return Learnability(True, "it is the mean")
+    if risk.log_loss_and_slope(width)[0] < math.inf:
+        return Learnability(True, f"its utility is finite down to -{width:.6g} (Theorem 1)")
+    return Learnability(
+        False,
+        f"its utility is -inf at -{width:.6g}, so an outcome too rare to see can move the value "
+        "by a fixed amount (Theorem 2)",
+    )
+
+
+def check_learnable(risk: Risk, width: float) -> None:
+    learnable, reason = learnability(risk, width)
+    if not learnable:
+        raise ValueError(f"{risk} cannot be learned to a guarantee: {reason}")

@@ -1,0 +1,93 @@
+"""How many samples a pair are enough for MB-OCE-VI. `docs/theory.md` derives the three bounds."""
+
+import math
+from dataclasses import dataclass
+
+from oce_envs.checks import check_choice, check_count, check_discount, check_number
+from oce_envs.risk import CVaR, Risk
+from oce_envs.sampling.declarations import Declarations
+from oce_envs.theory.learnability import check_learnable, effective
+
+BOUNDS = ("theorem1", "dkw", "bernstein")
+TARGETS = ("value", "policy")
+UNIT_REWARDS = Declarations((0.0, 1.0), can_terminate=False, rewards_vary=False)
+"""The paper's setting."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Everything that a bound depends on, but for epsilon."""
+
+    risk: Risk
+    gamma: float
+    delta: float
+    n_states: int
+    n_actions: int
+    target: str = "value"
+    declared: Declarations = UNIT_REWARDS
+    max_outcomes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_discount(self.gamma)
+        check_number("delta", self.delta, 0, 1)
+        check_count("n_states", self.n_states)
+        check_count("n_actions", self.n_actions)
+        check_choice("target", self.target, TARGETS)
+        if self.max_outcomes is not None:
+            check_count("max_outcomes", self.max_outcomes)
+
+    def log_samples(self, epsilon: float, bound: str) -> float:
+        """The natural log of the samples a pair, which is finite even where they overflow."""
+        check_choice("bound", bound, BOUNDS)
+        gamma, horizon, width = self.gamma, 1 / (1 - self.gamma), self.declared.width(self.gamma)
+        log_epsilon = math.log(check_number("epsilon", epsilon, 0))
+        if self.target == "policy":
+            log_epsilon -= math.log(2 * horizon)
+        check_learnable(self.risk, width)
+        if width == 0:
+            return 0.0
+        log_loss, log_slope = effective(self.risk).log_loss_and_slope(width)
+        union = math.log(2 * self.n_states * self.n_actions) - math.log(self.delta)
+        common = 2 * (math.log(gamma * horizon) - log_epsilon)
+        if bound == "dkw":
+            return common + 2 * log_loss + math.log(2 * union)
+        if bound == "theorem1":
+            grid = math.log(4 * gamma * horizon * width) + log_slope - log_epsilon
+            # The proof's grid on eta has at least one point.
+            return common + 2 * log_loss + math.log(32 * (union + max(grid, 0.0)))
+        if not isinstance(self.risk, CVaR):
+            raise ValueError(f"the bernstein bound is for CVaR, not {self.risk}")
+        if self.max_outcomes is None and self.declared.rewards_vary:
+            raise ValueError("where rewards vary, the bernstein bound needs max_outcomes")
+        union += math.log(self.max_outcomes or self.n_states)
+        return common + 2 * math.log(width) + math.log(32 * union / (3 * self.risk.tau))
+
+    def samples(self, epsilon: float, bound: str) -> int:
+        """Python's integers do not overflow, so this holds up to about 1e4000."""
+        log_samples = self.log_samples(epsilon, bound)
+        if log_samples > 9000:
+            raise ValueError(
+                f"the bound is {format_count(log_samples)} samples a pair; "
+                "sample_bounds gives its logarithm"
+            )
+        doublings = max(0, int(log_samples / math.log(2)) - 900)
+        return max(1, math.ceil(math.exp(log_samples - doublings * math.log(2)))) << doublings
+
+    def log_epsilon(self, samples: float, bound: str) -> float:
+        """The inverse of `log_samples`, as a natural log."""
+        goal, log_epsilon = math.log(check_number("samples", samples, 1, ends="[)")), 0.0
+        if self.declared.width(self.gamma) == 0:
+            return -math.inf
+        # N is 1/epsilon^2 times a slowly changing factor, so this iteration contracts.
+        for _ in range(200):
+            inside = min(max(log_epsilon, -700.0), 700.0)
+            log_epsilon = inside + (self.log_samples(math.exp(inside), bound) - goal) / 2
+        return log_epsilon
+
+
+def format_count(log_count: float) -> str:
+    """A number of any size, from its natural log."""
+    if log_count < 700:
+        return f"{math.exp(log_count):.3g}"
+    exponent, fraction = divmod(log_count / math.log(10), 1)
+    return f"{10**fraction:.3g}e+{exponent:.0f}"
