@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from oce_envs.arrays import Bools

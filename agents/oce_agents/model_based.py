@@ -1,0 +1,73 @@
+"""What the agents that plan from counts of outcomes share."""
+
+import dataclasses
+from typing import Any
+
+from oce_agents.base import Agent, check_sees_states, detached
+from oce_envs.risk import RiskLike
+from oce_envs.sampling.declarations import Declarations
+from oce_envs.sampling.source import Source
+from oce_envs.sampling.tally import Tally
+from oce_envs.storage import Arrays
+
+
+class TallyAgent(Agent):
+    """An agent that keeps every sample, as counts."""
+
+    declared: Declarations
+    _tally: Tally
+
+    @property
+    def n_samples(self) -> int:
+        return self._tally.total()
+
+    def _contents(self) -> tuple[dict[str, Any], Arrays]:
+        return {"declared": dataclasses.asdict(self.declared)}, dict(self._tally._asdict())
+
+    def _restore(self, header: dict[str, Any], arrays: Arrays) -> None:
+        self.declared = Declarations(**header["declared"])
+        self._tally = Tally._make(arrays[name] for name in Tally._fields)
+        self._tally.check(self.domain, self.declared)
+
+
+class GenerativeAgent(TallyAgent):
+    """An agent that draws from a sampler: see `oce_envs.Sampler`.
+
+    An MDP, or an environment with a table, serves as one too. `reward_bounds` take the place of
+    the sampler's own.
+    """
+
+    _source: Source | None = None
+
+    def __init__(
+        self,
+        env: Any,
+        risk: RiskLike,
+        gamma: float,
+        seed: int | None = None,
+        *,
+        reward_bounds: tuple[float, float] | None = None,
+    ) -> None:
+        check_sees_states(env)
+        self._source = Source(env, reward_bounds)
+        super().__init__(self._source.domain, risk, gamma, seed)
+        self.declared = self._source.declared
+        self._tally = Tally.empty()
+
+    @property
+    def source(self) -> Source:
+        if self._source is None:
+            raise detached()
+        return self._source
+
+    def _attach(self, env: Any) -> None:
+        check_sees_states(env)
+        source = Source(env, self.declared.reward_bounds)
+        source.domain.check_same_spaces(self.domain, "the saved agent")
+        same_mask = (source.domain.available == self.domain.available).all()
+        same_flags = dataclasses.replace(self.declared, reward_bounds=source.declared.reward_bounds)
+        if not same_mask or source.declared != same_flags:
+            raise ValueError(
+                "this sampler's declarations differ from those the agent learned under"
+            )
+        self._source, self.declared = source, source.declared

@@ -1,0 +1,31 @@
+"""The `oce` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from oce_lab.cli import envs, evaluate, learn, solve
+from oce_lab.cli.output import progress_bar
+
+app = typer.Typer(
+    help="Solve, evaluate and learn tabular MDPs under recursive OCE risk.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _module in (solve, evaluate, learn, envs):
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command. Bad input ends with one line on standard error."""
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        with progress_bar():
+            return int(app(words, prog_name="oce", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        message, status = error.format_message(), 2
+    except (ValueError, OSError) as error:
+        message, status = str(error), 1
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    return status

@@ -1,0 +1,14 @@
+"""`oce envs`."""
+
+from oce_envs.envs import CATALOGUE
+from oce_lab.cli import options
+from oce_lab.cli.output import print_json, print_table
+
+
+def command(as_json: options.Json = False) -> None:
+    """List our environments. Any other with a table, such as FrozenLake-v1, works too."""
+    rows = [(name, entry.max_episode_steps, entry.summary) for name, entry in CATALOGUE.items()]
+    if as_json:
+        keys = "id", "max_episode_steps", "summary"
+        return print_json({"envs": [dict(zip(keys, row, strict=True)) for row in rows]})
+    print_table(("id", "time limit", "what it is"), rows)

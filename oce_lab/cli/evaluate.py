@@ -1,0 +1,38 @@
+"""`oce evaluate`."""
+
+from typing import Annotated
+
+import typer
+
+from oce_envs import evaluate
+from oce_lab.cli import options
+from oce_lab.cli.output import print_solution
+from oce_lab.policies import HELP, open_policy
+
+
+def command(
+    model: options.Model,
+    policy: Annotated[str, typer.Argument(help=HELP)],
+    risk: options.RiskOption,
+    gamma: options.Gamma,
+    horizon: options.Horizon = None,
+    start: options.Start = None,
+    settings: options.Settings = None,
+    mixing: options.Mixing = "joint",
+    deterministic: options.Deterministic = True,
+    tol: options.Tol = 1e-8,
+    as_json: options.Json = False,
+) -> None:
+    """Find the exact values of a policy. A Stable-Baselines3 zip can run code when it is opened."""
+    _, mdp = options.load(model, settings, start)
+    solution = evaluate(
+        mdp,
+        open_policy(policy, mdp),
+        risk,
+        gamma,
+        horizon=horizon,
+        mixing=mixing,
+        deterministic=deterministic,
+        tol=tol,
+    )
+    print_solution(mdp, solution, as_json, risk=risk, gamma=gamma, horizon=horizon)

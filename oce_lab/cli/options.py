@@ -1,0 +1,63 @@
+"""The arguments that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from oce_envs import MDP
+from oce_envs.model.environments import as_mdp
+from oce_lab.models import open_model
+
+Model = Annotated[str, typer.Argument(help="An environment's id, or a .csv or .npz file.")]
+RiskOption = Annotated[
+    str,
+    typer.Option(
+        "--risk",
+        help="mean, cvar:TAU, entropic:BETA, mean-variance:WEIGHT, piecewise-linear:GAIN:LOSS "
+        "or worst-case.",
+    ),
+]
+Gamma = Annotated[float, typer.Option(help="The discount factor.")]
+Horizon = Annotated[int | None, typer.Option(help="Stop after so many steps; gamma may then be 1.")]
+Tol = Annotated[float, typer.Option(help="The largest error, relative to max(1, max |V|).")]
+Start = Annotated[str | None, typer.Option(help="Start in this state, by its label.")]
+Seed = Annotated[int | None, typer.Option(help="Fixes every random draw.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="An argument of the environment."),
+]
+Mixing = Annotated[
+    str, typer.Option(help="A random choice is inside the risk (joint), or outside it (mean).")
+]
+Deterministic = Annotated[
+    bool, typer.Option("--deterministic/--stochastic", help="The mode of an agent that has both.")
+]
+Target = Annotated[str, typer.Option(help="What epsilon bounds: value or policy.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def load(model: str, settings: list[str] | None, start: str | None) -> tuple[Any, MDP]:
+    """The environment or MDP that the user named, and its model from the start they chose."""
+    source = open_model(model, dict(map(_parse_setting, settings or [])))
+    mdp = as_mdp(source)
+    if start is not None:
+        from oce_envs.model.sheet import find_labels, parse_label
+
+        labels = mdp.state_labels
+        (index,) = find_labels(labels, [parse_label(start)])
+        if index < 0:
+            raise ValueError(f"--start {start} is not a state: {labels[0]!r} to {labels[-1]!r}")
+        mdp = mdp.with_initial(index + mdp.first_state)
+    return source, mdp
+
+
+def _parse_setting(setting: str) -> tuple[str, Any]:
+    name, equals, text = setting.partition("=")
+    if not equals:
+        raise ValueError(f"--set takes NAME=VALUE, not {setting!r}")
+    try:
+        # As text, "False" would count as true.
+        return name, json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except json.JSONDecodeError:
+        return name, text

@@ -1,0 +1,33 @@
+"""`oce solve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oce_envs import solve
+from oce_lab.cli import options
+from oce_lab.cli.output import print_solution
+
+
+def command(
+    model: options.Model,
+    risk: options.RiskOption,
+    gamma: options.Gamma,
+    horizon: options.Horizon = None,
+    start: options.Start = None,
+    settings: options.Settings = None,
+    tol: options.Tol = 1e-8,
+    save_policy: Annotated[Path | None, typer.Option(help="Write the policy as CSV.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the optimal values and policy."""
+    if save_policy and horizon:
+        raise ValueError("a policy file has one action a state; with --horizon, use --json")
+    _, mdp = options.load(model, settings, start)
+    solution = solve(mdp, risk, gamma, horizon=horizon, tol=tol)
+    if save_policy:
+        from oce_envs.planning.policies.files import write_policy
+
+        write_policy(save_policy, mdp.domain, solution.policy)
+    print_solution(mdp, solution, as_json, risk=risk, gamma=gamma, horizon=horizon)

@@ -1,0 +1,34 @@
+"""Opening a model that is named by text: an environment's id, or a file."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from oce_envs import MDP
+
+
+def open_model(name: str, arguments: Mapping[str, Any]) -> Any:
+    """An MDP for a file, and an environment for an id."""
+    if Path(name).suffix.lower() in (".csv", ".tsv", ".txt", ".npz") or Path(name).is_file():
+        if arguments:
+            raise ValueError(f"{name} is a file, and takes no arguments")
+        return MDP.load(name)
+    if name.startswith("Sepsis/") and importlib.util.find_spec("icu_sepsis"):
+        name = f"icu_sepsis:{name}"
+    try:
+        return gym.make(name, **arguments)
+    except (gym.error.Error, ImportError) as error:
+        raise ValueError(
+            f"{name} is neither a file nor an environment that can be made: {error} See `oce envs`."
+        ) from None
+    except (AssertionError, KeyError, TypeError) as error:
+        raise ValueError(f"cannot make {name} with {dict(arguments)}: {error}") from None
+
+
+def open_env(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
+    """`open_model`, with a file as `OCE-Tabular-v0`."""
+    model = open_model(name, arguments)
+    return gym.make("OCE-Tabular-v0", model=model) if isinstance(model, MDP) else model

@@ -1,0 +1,117 @@
+import math
+from decimal import Decimal, localcontext
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oce_envs import OCE, CVaR, Entropic, Mean, MeanVariance, PiecewiseLinear, WorstCase
+from oce_envs.risk import as_risk
+from oce_envs.risk.base import MEASURES
+from tests import oracles
+
+X, P = [4, 5, 1, 2, -1, -2], [0.1, 0.2, 0.3, 0.1, 0.3, 0]
+spellings = pytest.mark.parametrize("spelling", oracles.UTILITIES)
+
+
+@st.composite
+def distributions(draw):
+    outcomes = draw(
+        st.lists(st.tuples(st.floats(-20, 20), st.integers(0, 9)), min_size=1, max_size=12)
+    )
+    values, odds = np.array([*outcomes, (draw(st.integers(-2, 2)), 1)], float).T
+    return values, odds / odds.sum()
+
+
+def test_every_measure_has_an_oracle():
+    assert {spelling.split(":")[0] for spelling in oracles.UTILITIES} == set(MEASURES)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "expected"),
+    [
+        ("cvar:0.01", -1),
+        ("cvar:0.5", -0.2),
+        ("cvar:0.6", 0),
+        ("cvar:1", 1.6),
+        ("worst-case", -1),
+        ("entropic:1", 0.0591545740),
+        ("mean-variance:0.1", 1.348),
+        ("mean-variance:1", 1 / 30),
+        ("piecewise-linear:0.5:2", 0.4),
+    ],
+)
+def test_worked_values(spelling, expected):
+    risk = as_risk(spelling)
+    assert risk(X, P) == pytest.approx(expected, abs=1e-10)
+    assert OCE(risk.utility)(X, P) == pytest.approx(expected, abs=1e-10)
+    assert str(risk) == spelling
+
+
+@spellings
+@given(distributions())
+def test_kernel_and_search_match_the_definition(spelling, distribution):
+    risk, expected = as_risk(spelling), oracles.oce(spelling, *distribution)
+    assert risk(*distribution) == pytest.approx(expected, abs=1e-9)
+    assert OCE(risk.utility)(*distribution) == pytest.approx(expected, abs=1e-9)
+
+
+@spellings
+@given(distributions(), st.floats(-1e3, 1e3), st.randoms(use_true_random=False))
+def test_axioms(spelling, distribution, shift, random):
+    risk, (values, probs) = as_risk(spelling), distribution
+    value = risk(values, probs)
+    assert risk(values + shift, probs) == pytest.approx(value + shift, abs=1e-10)
+    assert risk(values + [random.random() for _ in values], probs) >= value - 1e-12
+    assert WorstCase()(values, probs) - 1e-12 <= value <= Mean()(values, probs) + 1e-12
+
+
+@pytest.mark.parametrize("beta", [1e-12, 1e-6, 1e-2, 1, 1e3, 1e6])
+def test_entropic_is_accurate_for_every_beta(beta):
+    with localcontext(prec=60):
+        b, probs = Decimal(beta), [Decimal(str(p)) for p in P[:-1]]
+        mean = sum(p * (-b * (x + 1)).exp() for x, p in zip(X, probs, strict=False))
+        expected = float(-1 - mean.ln() / b)
+    assert Entropic(beta)(X, P) == pytest.approx(expected, abs=1e-14)
+
+
+@pytest.mark.parametrize("order", [np.sort, lambda x: np.sort(x)[::-1], np.round, np.asarray])
+def test_cvar_of_a_long_sample_is_the_mean_of_its_worst_part(order):
+    sample = order(np.random.default_rng(0).normal(size=200_000))
+    assert CVaR(0.05)(sample) == pytest.approx(np.sort(sample)[:10_000].mean(), abs=1e-10)
+
+
+def test_a_utility_with_an_edge_stops_eta_there():
+    risk = OCE(lambda t: np.where(t < -1, -np.inf, np.minimum(t, t / 2)))
+    assert risk([0, 10], [0.01, 0.99]) == pytest.approx(1 - 0.01 + 0.99 * 4.5, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: CVaR(0), "tau"),
+        (lambda: CVaR(1.1), "tau"),
+        (lambda: CVaR(math.nan), "tau"),
+        (lambda: Entropic(-1), "beta"),
+        (lambda: MeanVariance(math.inf), "weight"),
+        (lambda: PiecewiseLinear(1, 2), "gain"),
+        (lambda: PiecewiseLinear(0.5, 1), "loss"),
+        (lambda: as_risk("var:0.1"), "unknown"),
+        (lambda: as_risk("cvar"), "cvar:TAU"),
+        (lambda: OCE(lambda t: t + 1), r"u\(0\) = 0"),
+        (lambda: OCE(lambda t: t - t**2), "non-decreasing"),
+        (lambda: OCE(np.tanh), "concave"),
+        (lambda: OCE(lambda t: 2 * t), "slopes"),
+        (lambda: OCE(lambda t: 0.99 * t), "slopes"),
+        (lambda: OCE(np.log1p), "-inf outside"),
+        (lambda: OCE(lambda t: min(t, 0)), "NumPy array"),
+        (lambda: Mean()([1, 2], [0.5, 0.6]), "sums to 1.1"),
+        (lambda: Mean()([1, 2], [1.5, -0.5]), r"probs\[1\]"),
+        (lambda: Mean()([1, math.nan]), r"values\[1\]"),
+        (lambda: Mean()([]), "non-empty"),
+    ],
+)
+def test_bad_input_is_named(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
