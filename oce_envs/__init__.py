@@ -7,6 +7,7 @@ from oce_envs.envs import blocks
 from oce_envs.model.mdp import MDP
 from oce_envs.planning.evaluation import evaluate
 from oce_envs.planning.optimal import solve
+from oce_envs.planning.simulation import simulate
 from oce_envs.planning.solution import Solution
 from oce_envs.risk import (
     OCE,
@@ -39,5 +40,6 @@ __all__ = [
     "WorstCase",
     "blocks",
     "evaluate",
+    "simulate",
     "solve",
 ]

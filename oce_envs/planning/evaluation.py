@@ -10,7 +10,7 @@ from oce_envs.model.environments import ModelLike, as_mdp
 from oce_envs.planning.backup import Backup
 from oce_envs.planning.finite_horizon import backward_induction, check_horizon_size
 from oce_envs.planning.fixed_point import fixed_point
-from oce_envs.planning.policies import tabulate_for_model
+from oce_envs.planning.policies import as_given, tabulate_for_model
 from oce_envs.planning.solution import Solution
 from oce_envs.planning.table import Table
 from oce_envs.risk import RiskLike, as_risk
@@ -61,11 +61,10 @@ def evaluate(
     every_action = Backup(table, risk, gamma, None, threads)
     every_action.sweep(np.append(later, 0.0))
 
-    given = rules + mdp.first_action if rules.ndim == 2 else rules
     return Solution(
         point.values,
         every_action.q_values,
-        given if len(rules) > 1 else given[0],
+        as_given(rules, mdp.domain),
         risk(point.values, mdp.initial),
         point.error_bound,
     )

@@ -22,3 +22,8 @@ class Solution:
     """The risk of `values` over the initial distribution."""
     error_bound: float
     """A proven bound on the largest error in `values`, rounding included."""
+
+    @property
+    def changes_over_time(self) -> bool:
+        """Whether `policy` has one row a step."""
+        return self.policy.ndim > (1 if self.policy.dtype.kind == "i" else 2)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from oce_envs import evaluate
+from oce_envs.planning.policies import policy_array
 from oce_lab.cli import options
 from oce_lab.cli.output import print_solution
 from oce_lab.policies import HELP, open_policy
@@ -24,15 +25,14 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Find the exact values of a policy. A Stable-Baselines3 zip can run code when it is opened."""
-    _, mdp = options.load(model, settings, start)
+    source, mdp = options.load(model, settings, start)
     solution = evaluate(
         mdp,
-        open_policy(policy, mdp),
+        policy_array(open_policy(policy, mdp), source, mdp, deterministic),
         risk,
         gamma,
         horizon=horizon,
         mixing=mixing,
-        deterministic=deterministic,
         tol=tol,
     )
     print_solution(mdp, solution, as_json, risk=risk, gamma=gamma, horizon=horizon)

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
-from rich.text import Text
 
 from oce_envs import MDP, Solution, progress
+from oce_lab.tables import format_table
 
 MAX_ROWS = 50
 _QUIET_SECONDS = 1.0
@@ -64,28 +63,13 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def text(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return f"{value:.7g}"
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+def print_text(text: str) -> None:
+    _clear_bar()
+    print(text, end="\n\n")
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
-    """Cells are plain text, never markup, and fold rather than lose digits."""
-    table = Table(box=None, show_header=header is not None, pad_edge=False)
-    for name in header or ("", ""):
-        table.add_column(Text(text(name)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(text(cell)) for cell in row))
-    _clear_bar()
-    console = Console()
-    if not console.is_terminal:
-        console.width = 200
-    with console.capture() as capture:
-        console.print(table)
-    print(*(line.rstrip() for line in capture.get().splitlines()), sep="\n", end="\n\n")
+    print_text(format_table(header, rows))
 
 
 def print_facts(facts: Mapping[str, Any]) -> None:
@@ -114,7 +98,7 @@ def print_states(mdp: MDP, actions: Any, columns: Mapping[str, Any]) -> None:
     )
     print_table(("state", "action", *columns), rows)
     if mdp.n_states > MAX_ROWS:
-        print(f"... and {mdp.n_states - MAX_ROWS:,} more states; --json has them all.\n")
+        print_text(f"The first {MAX_ROWS} of {mdp.n_states:,} states; --json has them all.")
 
 
 def labels(mdp: MDP) -> dict[str, Any]:
@@ -124,9 +108,8 @@ def labels(mdp: MDP) -> dict[str, Any]:
 def print_solution(mdp: MDP, solution: Solution, as_json: bool, **setting: Any) -> None:
     if as_json:
         return print_json(vars(solution) | labels(mdp))
-    policy = solution.policy
-    timed = policy.ndim > (1 if policy.dtype.kind == "i" else 2)
-    print_states(mdp, policy[0] if timed else policy, {"value": solution.values})
+    first_rule = solution.policy[0] if solution.changes_over_time else solution.policy
+    print_states(mdp, first_rule, {"value": solution.values})
     print_facts(
         {name: value for name, value in setting.items() if value is not None}
         | {"start": describe_start(mdp), "start value": solution.start_value}

@@ -47,6 +47,17 @@ def tabulate(
     return tables.check_rules(rules, domain, idle)
 
 
+def policy_array(policy: Any, model: Any, mdp: MDP, deterministic: bool) -> NDArray[Any]:
+    """A stationary policy as an array for `mdp`, to ask it once and evaluate it often."""
+    return as_given(tabulate_for_model(policy, model, mdp, None, deterministic), mdp.domain)
+
+
+def as_given(rules: NDArray[Any], domain: Domain) -> NDArray[Any]:
+    """Rules in the form that users give: elements of the action space, and no needless T."""
+    given = rules + domain.first_action if rules.ndim == 2 else rules
+    return given if len(rules) > 1 else given[0]
+
+
 def tabulate_for_model(
     policy: Any, model: Any, mdp: MDP, horizon: int | None, deterministic: bool
 ) -> NDArray[Any]:

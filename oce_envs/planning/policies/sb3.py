@@ -91,8 +91,7 @@ def _inputs(agent: Any, env: Any, domain: Domain) -> Sequence[Any]:
     for layer in (*layers(env), *layers(own)):
         if is_a(layer, "stable_baselines3.VecNormalize"):
             return [layer.normalize_obs(x) for x in seen] if layer.norm_obs else seen
-    if own is None or agent._last_obs is None:
-        _check_not_normalised(agent, seen)
+    _check_not_normalised(agent, seen)
     return seen
 
 
@@ -125,7 +124,7 @@ def _masks(agent: Any, env: Any, domain: Domain) -> Bools:
         if owner is None:
             continue
         if provider(owner, "action_masks").startswith("oce_envs."):
-            break
+            return domain.available.copy()
         if not (hasattr(chain[-1], "s") or class_name(type(chain[-1])).startswith("gymnasium.")):
             raise ValueError(
                 "the masks of this environment cannot be read for every state, as it does not "
@@ -137,6 +136,11 @@ def _masks(agent: Any, env: Any, domain: Domain) -> Bools:
                 place(state)
                 masks.append(np.array(owner.action_masks(), bool))
         return np.array(masks)
+    if isinstance(layers(env)[-1], gym.Env):
+        raise ValueError(
+            "MaskablePPO needs the masks that it was trained with, and this environment has no "
+            "`action_masks`; in Python, pass it inside its ActionMasker"
+        )
     return domain.available.copy()
 
 

@@ -50,9 +50,11 @@ def from_array(policy: Any, domain: Domain, horizon: int | None) -> Floats:
 def from_solution(solution: Solution, domain: Domain, horizon: int | None) -> Floats:
     """Its dtype tells actions from probabilities, so its shape is never ambiguous."""
     policy = solution.policy
-    if policy.dtype.kind == "i" and policy.shape == (horizon, domain.n_states):
-        return np.asarray(policy - domain.first_action, np.float64)
-    return from_array(policy, domain, None if policy.ndim < 3 else horizon)
+    if not solution.changes_over_time:
+        return from_array(policy, domain, None)
+    if len(policy) != horizon:
+        raise ValueError(f"this solution is for horizon {len(policy)}, not {horizon}")
+    return np.concatenate([from_array(rule, domain, None) for rule in policy])
 
 
 def from_mapping(policy: Mapping[Any, Any], domain: Domain) -> Floats:

@@ -1,0 +1,64 @@
+"""A Stable-Baselines3 callback that logs exact values during training. It needs oce-envs[sb3]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from oce_envs import Risk, evaluate, solve
+from oce_envs.checks import check_count
+from oce_envs.model.environments import ModelLike, as_mdp
+from oce_envs.planning.policies import policy_array
+from oce_envs.risk import RiskLike, as_risk
+
+
+class ExactValueCallback(BaseCallback):
+    """Logs `exact_value/RISK` and `exact_gap/RISK`: the start value, and its gap to the optimum.
+
+    It does so at the start, every `eval_freq` timesteps and at the end, and keeps the same rows in
+    `history`. It draws no random numbers, so training is as it would be without it.
+    """
+
+    def __init__(
+        self,
+        env: ModelLike,
+        risks: Sequence[RiskLike] | RiskLike,
+        gamma: float,
+        *,
+        eval_freq: int = 1000,
+        deterministic: bool = True,
+    ) -> None:
+        super().__init__()
+        self._env, self._mdp = env, as_mdp(env)
+        self._gamma, self._deterministic = gamma, deterministic
+        self._every = check_count("eval_freq", eval_freq)
+        measures = [as_risk(r) for r in ([risks] if isinstance(risks, str | Risk) else risks)]
+        self._optima = [(risk, solve(self._mdp, risk, gamma).start_value) for risk in measures]
+        self._last = 0
+        self.history: list[dict[str, Any]] = []
+
+    def _on_training_start(self) -> None:
+        self._record()
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps - self._last >= self._every:
+            self._record()
+        return True
+
+    def _on_training_end(self) -> None:
+        self._record()
+
+    def _record(self) -> None:
+        self._last = timesteps = self.model.num_timesteps
+        # The last update comes after the last step, so one timestep can be seen twice.
+        self.history = [row for row in self.history if row["timesteps"] != timesteps]
+        policy = policy_array(self.model, self._env, self._mdp, self._deterministic)
+        for risk, optimum in self._optima:
+            value = evaluate(self._mdp, policy, risk, self._gamma).start_value
+            gap = max(optimum - value, 0.0)
+            self.logger.record(f"exact_value/{risk}", value)
+            self.logger.record(f"exact_gap/{risk}", gap)
+            self.history.append(
+                {"timesteps": timesteps, "risk": str(risk), "value": value, "gap": gap}
+            )
+        self.logger.dump(timesteps)

@@ -1,0 +1,41 @@
+"""`oce compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oce_envs.planning.policies import policy_array
+from oce_lab.cli import options, output
+from oce_lab.comparison import RISKS, compare
+from oce_lab.policies import HELP, open_policy
+
+
+def command(
+    model: options.Model,
+    gamma: options.Gamma,
+    policies: Annotated[list[str] | None, typer.Argument(help=HELP)] = None,
+    risks: Annotated[
+        list[str] | None,
+        typer.Option("--risk", help="Repeat it for each level. By default, CVaR from 1 to 0.05."),
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the figure: .png, .svg or .pdf.")] = None,
+    start: options.Start = None,
+    settings: options.Settings = None,
+    mixing: options.Mixing = "joint",
+    deterministic: options.Deterministic = True,
+    as_json: options.Json = False,
+) -> None:
+    """Compare policies with the optimum as aversion to risk grows."""
+    source, mdp = options.load(model, settings, start)
+    arrays = {
+        name: policy_array(open_policy(name, mdp), source, mdp, deterministic)
+        for name in policies or []
+    }
+    comparison = compare(mdp, arrays, gamma, risks or RISKS, mixing=mixing)
+    if plot:
+        comparison.plot(plot)
+    if as_json:
+        return output.print_json(comparison)
+    output.print_text(str(comparison))
+    output.print_text(f"The figure is in {plot}." if plot else "For the figure, add --plot FILE.")

@@ -1,0 +1,38 @@
+"""What all figures share. They use no global state of Matplotlib's, and need no screen."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from oce_envs.storage import PathLike, replacing
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F3C8D", "#777777")
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def panels(
+    rows: int, columns: int, width: float, height: float, **options: Any
+) -> tuple[Figure, Any]:
+    """A figure and a flat array of its axes, each `width` x `height` inches."""
+    figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **options).ravel()
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def literal(text: object) -> str:
+    """A user's text, which Matplotlib might read as mathematics, or leave out of a legend."""
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+def save(figure: Figure, path: PathLike) -> None:
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"a figure's file must end in .png, .svg or .pdf, unlike {path}")
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=120)

@@ -1,0 +1,63 @@
+"""Our figures beside two published sets. Give it the folder that holds the four CSV files.
+
+The files are in experiment/domain/csv of github.com/MonkieDein/DRA-Q-LA, at commit 1860664.
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from oce_envs import MDP, CVaR, Entropic, Mean, evaluate, simulate, solve
+from oce_lab.tables import format_table
+
+Row = tuple[str, str, float, float]
+
+# Hau, Petrik and Ghavamzadeh, "Entropic Risk Optimization in Discounted MDPs", AISTATS 2023.
+# Gamma, horizon, start id, and the static CVaR 0.1 of the return of three optimal policies.
+HAU = {
+    "machine": (0.8, 100, 1, (-4.56, -10.0, -10.0)),
+    "ruin": (0.95, 200, 8, (5.47, 0.0, 7.27)),
+    "inventory1": (0.9, 100, 1, (193.0, 135.0, 153.0)),
+    "riverswim": (0.98, 100, 1, (379.0, 217.0, 217.0)),
+}
+SEPSIS = {"random": 0.78007, "expert": 0.78184, "optimal": 0.87514}
+
+
+def static_cvar_rows(folder: Path) -> Iterator[Row]:
+    for name, (gamma, horizon, start, figures) in HAU.items():
+        mdp = MDP.load(folder / f"{name}.csv")
+        mdp = mdp.with_initial(mdp.state_labels.index(start))
+        # Their entropic recursion with coefficient 0.5 is ours with beta = 0.5 * gamma.
+        for risk, published in zip(
+            (Mean(), CVaR(0.1), Entropic(0.5 * gamma)), figures, strict=True
+        ):
+            best = solve(mdp, risk, gamma, horizon=horizon)
+            returns = simulate(mdp, best, gamma, horizon=horizon, episodes=400_000, seed=0)
+            yield name, f"optimal for {risk}", published, CVaR(0.1)(returns)
+
+
+def sepsis_rows() -> Iterator[Row]:
+    env = gym.make("icu_sepsis:Sepsis/ICU-Sepsis-v2")
+    mdp = MDP.from_env(env)
+    policies = {
+        "random": np.full(mdp.available.shape, 1 / mdp.n_actions),
+        "expert": env.get_wrapper_attr("expert_policy"),
+        "optimal": solve(mdp, Mean(), 1, horizon=500),
+    }
+    for name, policy in policies.items():
+        value = evaluate(mdp, policy, Mean(), 1, horizon=500).start_value
+        yield "ICU-Sepsis", name, SEPSIS[name], value
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    beside = Path(__file__).resolve().parents[2] / "shared" / "models"
+    parser.add_argument("folder", type=Path, nargs="?", default=beside)
+    folder = parser.parse_args().folder
+    if not folder.is_dir():
+        parser.error("give the folder of the CSV files")
+    rows = [*static_cvar_rows(folder), *sepsis_rows()]
+    print(format_table(("model", "policy", "published", "ours"), rows))
