@@ -1,8 +1,10 @@
 """CSV files as people save them. Models, policies and logs are all read through `Sheet`."""
 
 import csv
+import difflib
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ _SYNONYMS = {
     "prob": "probability",
     "done": "terminated",
     "terminal": "terminated",
+    "end": "terminated",
+    "ends": "terminated",
 }
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 100
@@ -50,6 +54,7 @@ class Sheet:
             self.other_columns = [
                 cell.strip() for cell, n in zip(header, names, strict=True) if n and n not in wanted
             ]
+            self._check_spelling([name for name in optional if name not in wanted])
             self._check_length(len(required))
             self._positions = [names.index(name) for name in wanted]
             self._columns = dict(zip(wanted, self._parse(len(header)), strict=True))
@@ -83,6 +88,18 @@ class Sheet:
             f"{self.path} has no header with the columns {', '.join(required)} "
             f"(missing: {', '.join(fewest)})"
         )
+
+    def _check_spelling(self, absent: Sequence[str]) -> None:
+        """To pass over a misspelt optional column would silently change the result."""
+        meanings = {name: name for name in absent} | {
+            word: name for word, name in _SYNONYMS.items() if name in absent
+        }
+        for cell in self.other_columns:
+            if near := difflib.get_close_matches(_column_name(cell), meanings, 1, 0.8):
+                raise ValueError(
+                    f"{self.path}, line {self._header_line}: is the column {cell!r} meant as "
+                    f"{meanings[near[0]]!r}? Name it so, or remove it"
+                )
 
     def _check_length(self, n_columns: int) -> None:
         if self.path.stat().st_size < 2 * n_columns * MAX_ENTRIES:
@@ -243,6 +260,7 @@ def parse_label(text: str) -> Label:
     """An integer if the text is one. Otherwise the text, less the guard against formulas."""
     if match := _INTEGER.fullmatch(text):
         return int(match[1])
+    text = unicodedata.normalize("NFC", text)
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 

@@ -108,6 +108,7 @@ def test_names_gaps_endings_and_a_start(write):
         (MODEL.replace("reward", "reward,Reward"), "two columns"),
         (MODEL.splitlines()[0] + "\n", "no rows"),
         ("", "no header"),
+        (MODEL.replace("reward", "reward,is_terminal"), "meant as 'terminated'"),
         ("state;action;next_state;probability;reward\n0;0;0;1;1.250\n", "line 2.*ambiguous"),
         (MODEL.encode("utf-16"), "UTF-8"),
     ],

@@ -1,0 +1,41 @@
+"""Run the code in the README and the docs. A page's blocks share one namespace and one folder."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if any(kind in ("python", "console") for kind, _ in blocks(page))],
+    ids=lambda page: page.name,
+)
+def test_the_code_runs(page, oce, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    namespace = {}
+    for kind, code in blocks(page):
+        if named := re.match(r"# (\w+\.\w+)\n", code):
+            Path(named[1]).write_text(code)
+        elif kind == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+        elif kind == "console":
+            for line in re.findall(r"^\$ oce (.*)", code, re.MULTILINE):
+                status, _, errors = oce(*shlex.split(line, comments=True))
+                assert status == 0, (line, errors)
+
+
+@pages
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
