@@ -1,39 +1,17 @@
-"""Time a nested CVaR solve against vectorised NumPy value iteration."""
+"""Time oce-envs beside its peers, in one run. The peers come with the extra oce-envs[bench]."""
 
-import time
+import argparse
+import importlib
+import os
 
-import numpy as np
-
-from oce_envs import MDP, CVaR, solve
-from oce_envs.arrays import Floats
-from oce_envs.envs.garnet import garnet
-
-
-def numpy_value_iteration(mdp: MDP, tau: float, gamma: float, error: float) -> Floats:
-    shape = mdp.n_states, mdp.n_actions, -1
-    successors, probs = mdp.next_state.reshape(shape), mdp.probability.reshape(shape)
-    reward, values, reach = (
-        mdp.reward.reshape(shape)[..., 0],
-        np.zeros(mdp.n_states),
-        gamma / (1 - gamma),
-    )
-    while True:
-        x = values[successors]
-        order = x.argsort(axis=2)
-        mass = np.minimum(np.take_along_axis(probs, order, 2).cumsum(axis=2), tau)
-        tail = np.diff(mass, axis=2, prepend=0) * np.take_along_axis(x, order, 2)
-        improved: Floats = (reward + gamma * tail.sum(axis=2) / tau).max(axis=1)
-        change, values = improved - values, improved
-        if reach * np.ptp(change) / 2 <= error:
-            return values + reach * float(change.max() + change.min()) / 2
-
+PARTS = ("planning", "loading")
 
 if __name__ == "__main__":
-    model = garnet(10_000, 4, 10)
-    solve(model, CVaR(0.1), 0.99)
-    began = time.perf_counter()
-    ours = solve(model, CVaR(0.1), 0.99, threads=1).values
-    middle = time.perf_counter()
-    theirs = numpy_value_iteration(model, 0.1, 0.99, 1e-6)
-    ratio = (time.perf_counter() - middle) / (middle - began)
-    print(f"{middle - began:.3f} s, {ratio:.0f}x faster; gap {abs(ours - theirs).max():.1e}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--quick", action="store_true", help="only the smallest models")
+    options = parser.parse_args()
+    # The peers get one thread too. This must come before NumPy loads.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    for part in [options.only] if options.only else PARTS:
+        importlib.import_module(f"benchmarks.{part}").run(options.quick)

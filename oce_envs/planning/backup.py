@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -139,40 +139,34 @@ class Backup:
         start, stop, gain = np.empty(size, np.uint32), np.empty(size, np.uint32), np.empty(size)
         column, weight = self._linear
 
+        linear = LinearRows(start, stop, column, weight, gain)
+
         def run(lane: list[_Block]) -> None:
+            room = max(block.target.size for block in lane)
+            weights = np.empty(room)
+            picked: list[Any] = [np.empty(room, np.uint32), np.empty(room), np.empty(room)]
             for first, last, base, target, reward, rows in lane:
+                offsets, x, probs, hints = rows[:4]
                 if greedy and width > 1:
-                    offsets, hints, target, reward, probs = _pick(
-                        rows.offsets,
-                        rows.hints,
-                        target,
-                        reward,
-                        rows.probs,
-                        self.choice[first:last],
-                    )
-                    target, reward, probs = read_only(target), read_only(reward), read_only(probs)
-                else:
-                    offsets, hints, probs = rows.offsets, rows.hints, rows.probs
-                x, weights = rows.values[: probs.size], weight[base : base + probs.size]
+                    choice = self.choice[first:last]
+                    offsets, hints = _pick(offsets, hints, target, reward, probs, choice, *picked)
+                    target, paid, probs = (read_only(part[: offsets[-1]]) for part in picked)
+                    x, reward = x[: target.size], paid if reward.size else reward
                 _gather(values, target, reward, self.gamma, x)
-                self.risk.kernel(Rows(offsets, x, probs, hints, np.zeros(hints.size), weights))
+                found = weights[: x.size]
+                self.risk.kernel(Rows(offsets, x, probs, hints, np.zeros(hints.size), found))
                 _compact(
-                    offsets,
-                    target,
-                    first * each,
-                    each,
-                    base,
-                    self.gamma,
-                    self.mixture,
-                    LinearRows(start, stop, column, weight, gain),
+                    offsets, target, found, first, each, base, self.gamma, self.mixture, linear
                 )
 
         self.crew.map(run, self._lanes)
         if self.mixture.size:
             # A state's rows lie side by side, and together are its mixed row.
             gain = 1 / (1 - (1 - 1 / gain).reshape(-1, width).sum(axis=1))
-            start, stop = start[::width].copy(), stop[width - 1 :: width].copy()
-        return LinearRows(start, stop, column, weight, gain)
+            return LinearRows(
+                start[::width].copy(), stop[width - 1 :: width].copy(), column, weight, gain
+            )
+        return linear
 
     def rounding(self, values: Floats, magnitude: float, enough: float) -> float:
         """A bound on the rounding error of the last sweep's TV, where max |V| <= `magnitude`.
@@ -259,54 +253,60 @@ def _choose(
 
 @compiled
 def _pick(
-    offsets: Ints, hints: Ints, target: Ints, reward: Floats, probs: Floats, choice: Ints
-) -> tuple[Ints, Ints, Ints, Floats, Floats]:
-    """A copy of the chosen row of each state."""
+    offsets: Ints,
+    hints: Ints,
+    target: Ints,
+    reward: Floats,
+    probs: Floats,
+    choice: Ints,
+    new_target: Ints,
+    new_reward: Floats,
+    new_probs: Floats,
+) -> tuple[Ints, Ints]:
+    """Copy the chosen row of each state, and return the copies' offsets and hints."""
     width = hints.size // choice.size
     new_offsets, new_hints = np.zeros(choice.size + 1, np.uint32), np.empty_like(choice)
+    free = np.uint64(0)
     for s in range(choice.size):
-        row = s * width + choice[s]
-        new_offsets[s + 1] = new_offsets[s] + offsets[row + 1] - offsets[row]
-        new_hints[s] = hints[row]
-    size = int(new_offsets[-1])
-    new_target, new_probs = np.empty(size, np.uint32), np.empty(size)
-    new_reward = np.empty(size if reward.size else 0)
-    for s in range(choice.size):
-        shift = offsets[s * width + choice[s]] - new_offsets[s]
-        for k in range(new_offsets[s], new_offsets[s + 1]):
-            source = np.uint32(k + shift)
-            new_target[k], new_probs[k] = target[source], probs[source]
+        row = np.uint32(s * width + choice[s])
+        for k in range(offsets[row], offsets[row + 1]):
+            new_target[free], new_probs[free] = target[k], probs[k]
             if reward.size:
-                new_reward[k] = reward[source]
-    return new_offsets, new_hints, new_target, new_reward, new_probs
+                new_reward[free] = reward[k]
+            free += np.uint64(1)
+        new_offsets[s + 1], new_hints[s] = free, hints[row]
+    return new_offsets, new_hints
 
 
 @compiled
 def _compact(
     offsets: Ints,
     target: Ints,
-    first_row: int,
+    weights: Floats,
+    first: int,
     each: int,
     base: int,
     gamma: float,
     mixture: Floats,
     linear: LinearRows,
 ) -> None:
-    """Discount a block's weights, which lie from `base` on, and close the gaps left by zeros."""
+    """Store a block's discounted weights from `base` on, leaving out zeros and the end state."""
     start, stop, column, weight, gain = linear
     end_state = start.size // each
-    free = np.uint32(base)
-    for i in range(offsets.size - 1):
-        row = first_row + i
-        state = row // each
-        scale = gamma * mixture[row] if mixture.size else gamma
-        start[row], stay = free, 0.0
-        for k in range(offsets[i], offsets[i + 1]):
-            w = scale * weight[np.uint32(base + k)]
-            column[free], weight[free] = target[k], w
-            stay += w if target[k] == state else 0.0
-            free = np.uint32(free + ((w > 0) & (target[k] != end_state)))
-        stop[row], gain[row] = free, 1 / (1 - min(stay, gamma))
+    free = np.uint64(base)
+    for s in range((offsets.size - 1) // each):
+        for a in range(each):
+            i = np.uint32(s * each + a)
+            row = np.uint32(first * each + i)
+            scale = gamma * mixture[row] if mixture.size else gamma
+            start[row], stay = free, 0.0
+            for k in range(offsets[i], offsets[i + 1]):
+                w, successor = scale * weights[k], target[k]
+                column[free], weight[free] = successor, w
+                if successor == first + s:
+                    stay += w
+                free += np.uint64((w > 0) & (successor != end_state))
+            stop[row], gain[row] = free, 1 / (1 - min(stay, gamma))
 
 
 @compiled

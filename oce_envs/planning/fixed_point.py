@@ -16,7 +16,7 @@ from oce_envs.planning import linear
 from oce_envs.planning.backup import Backup
 
 _SMALL = 500  # Up to this many states, solving each linear system in full costs next to nothing.
-_NEWTON_PATIENCE = 4
+_FEWEST_SWEEPS = 6
 _PATIENCE = 30
 
 
@@ -94,7 +94,11 @@ class _Stepper:
         self.every_action = False
         self.last_span = self.record = math.inf
         self.record_values = backup.improved
-        self.stalls = 0
+        self.stalls = self.slow_steps = 0
+        self.sweeps = _FEWEST_SWEEPS
+        # Plain sweeps need H/3 steps to set a record, so a long horizon earns more patience.
+        self.patience = _PATIENCE + int(0.05 / (1 - backup.gamma))
+        self.falling_back = False
 
     def advance(self, values: Floats, span: float, needed: float, shift: float) -> Floats:
         backup = self.backup
@@ -102,34 +106,47 @@ class _Stepper:
         plain[-1] = 0.0
         if span < 0.7 * self.record:
             self.record, self.record_values, self.stalls = span, plain, 0
+            self.falling_back = False
         else:
             self.stalls += 1
-        if self.stalls > _PATIENCE:
+        if self.falling_back:
+            return plain
+        if self.stalls > self.patience:
             # From the best point so far, plain sweeps are sure to set a record.
-            return self.record_values if self.stalls == _PATIENCE + 1 else plain
-        if self.stalls >= _NEWTON_PATIENCE and backup.table.n_actions > 1:
-            self.every_action = backup.mixture.size == 0
-        # Solve the linear equations only as well as the linearisation deserves.
-        forcing = min(0.1, max((span / self.last_span) ** 2, 1e-3)) if self.last_span else 0.1
+            self.falling_back, self.patience = True, max(_PATIENCE, self.patience // 2)
+            return self.record_values
+        stuck = self.stalls >= (2 if self.slow_steps >= 2 else 8)
+        self.every_action |= stuck and backup.table.n_actions > 1 and backup.mixture.size == 0
+
+        # Trust the linearisation as far as the last step has earned.
+        ratio = span / self.last_span if self.last_span else 1.0
         self.last_span = span
-        goal = max(needed / 2, forcing * span)
+        if ratio < 0.5:
+            self.sweeps = min(2 * self.sweeps, 200)
+        elif ratio > 0.8:
+            self.sweeps = max(self.sweeps // 2, _FEWEST_SWEEPS)
+        goal = max(needed / 2, span * min(0.05, max(ratio**2 / 4, 1e-3)))
         if self.small:
             goal = 1e-14 * float(np.abs(backup.change).max())
         step = self._step(values, goal)
         return values + step if np.isfinite(step).all() else plain
 
     def _step(self, values: Floats, goal: float) -> Floats:
-        backup = self.backup
+        backup, change = self.backup, self.backup.change
         rows = backup.linearise(values, self.every_action)
+        steps = 50 if self.small else int(4 * 1.5 ** min(self.slow_steps, 16))
         if self.every_action:
+            self.slow_steps += 1
             advantage = (backup.q_values - values[:-1, None]).ravel()
-            return linear.best_response(rows, advantage, backup.table.n_states, goal)
+            return linear.best_response(rows, advantage, backup.table.n_states, goal, steps)
         if self.small:
-            step, solved = np.zeros_like(values), False
+            step = np.zeros_like(values)
         else:
-            step, solved = linear.jacobi(
-                rows, backup.change, goal, backup.gamma, backup.table.ends, backup.crew
-            )
-        if not solved:
-            linear.krylov(rows, backup.change, step, goal / 2)
+            ends, crew = backup.table.ends, backup.crew
+            step, slow = linear.jacobi(rows, change, goal, self.sweeps, backup.gamma, ends, crew)
+            if not slow:
+                # Without damping, the agent and the risk overshoot each other.
+                return step if self.sweeps > _FEWEST_SWEEPS else change + 0.6 * (step - change)
+        self.slow_steps += 1
+        linear.krylov(rows, change, step, goal / 2, steps)
         return step

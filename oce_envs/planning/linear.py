@@ -12,7 +12,8 @@ from oce_envs.arrays import Floats, Ints
 from oce_envs.jit import compiled
 from oce_envs.planning.crew import Crew
 
-_WORK = 5e7  # Entries that one compiled call may visit, so that Ctrl-C is soon heard.
+_SMOOTHING = 4  # Sweeps between Krylov steps. With one, a model with a drift makes them erratic.
+_WORK = 2e8  # Entries that one compiled call may visit, so that Ctrl-C is soon heard.
 
 
 class LinearRows(NamedTuple):
@@ -30,11 +31,11 @@ class LinearRows(NamedTuple):
 
 
 def jacobi(
-    rows: LinearRows, b: Floats, goal: float, gamma: float, ends: bool, crew: Crew
+    rows: LinearRows, b: Floats, goal: float, sweeps: int, gamma: float, ends: bool, crew: Crew
 ) -> tuple[Floats, bool]:
-    """Plain sweeps, which are the cheapest where states mix fast.
+    """Plain sweeps, which are the cheapest where states mix fast, until the residual spans `goal`.
 
-    Return x, and whether the span of its residual reached `goal`: slow progress stops them early.
+    Return x, and whether they were cut short for being too slow.
     """
     x, y = b.copy(), np.zeros_like(b)
     cuts = [rows.start.size * lane // crew.size for lane in range(crew.size + 1)]
@@ -47,28 +48,32 @@ def jacobi(
         lows, highs = zip(*crew.map(run, range(crew.size)), *[(0.0, 0.0)] * ends, strict=True)
         x, y = y, x
         spans.append(max(highs) - min(lows))
-        if spans[-1] <= goal or (len(spans) > 8 and not spans[-1] < 0.75 * spans[-5]):
+        slow = len(spans) > 5 and spans[-1] > goal and not spans[-1] < 0.9 * spans[-5]
+        if slow or spans[-1] <= goal or len(spans) >= sweeps:
             break
-    if not ends:
+    if not (ends or slow):
         x[:-1] += gamma / (1 - gamma) * (max(highs) + min(lows)) / 2
-    return x, spans[-1] <= goal
+    return x, slow
 
 
-def krylov(rows: LinearRows, b: Floats, x: Floats, goal: float) -> None:
-    """Improve x by BiCGSTAB, on Gauss-Seidel sweeps that visit successors first.
+def krylov(rows: LinearRows, b: Floats, x: Floats, goal: float, steps: int) -> None:
+    """Improve x by up to `steps` of BiCGSTAB, on Gauss-Seidel sweeps that visit successors first.
 
     One such sweep solves an acyclic model, and a few steps solve a long cycle.
     """
-    order = _successors_first(rows)
-    steps = max(8, int(_WORK / (2 * (order.size * 4 + float((rows.stop - rows.start).sum())))))
-    residual = np.inf
-    while True:
-        previous, residual = residual, _bicgstab(rows, order, b, x, goal, min(steps, 2000))
-        if residual <= goal or not residual < 0.9 * previous:
+    order = _visiting_order(rows)
+    work = 2 * _SMOOTHING * (4 * order.size + float((rows.stop - rows.start).sum()))
+    batch, residual = max(2, int(_WORK / work)), np.inf
+    while steps > 0:
+        previous, residual = residual, _bicgstab(rows, order, b, x, goal, min(steps, batch))
+        steps -= batch
+        if residual <= goal or not residual < previous:
             return
 
 
-def best_response(rows: LinearRows, advantage: Floats, n_states: int, goal: float) -> Floats:
+def best_response(
+    rows: LinearRows, advantage: Floats, n_states: int, goal: float, steps: int
+) -> Floats:
     """Solve x = max over actions of (advantage + W x), where `rows` has one row a pair.
 
     This is policy iteration whose improvement step is a Gauss-Seidel sweep each way, so that
@@ -76,12 +81,12 @@ def best_response(rows: LinearRows, advantage: Floats, n_states: int, goal: floa
     """
     x, b = np.zeros(n_states + 1), np.zeros(n_states + 1)
     chosen = np.zeros(n_states, np.int64)
-    for round_ in range(100):
+    for round_ in range(steps):
         moved = max(_improve(rows, advantage, x, chosen, forward) for forward in (True, False))
         if moved <= goal and round_ > 0:
             break
         b[:-1] = np.where(advantage[chosen] > -np.inf, advantage[chosen], 0.0)
-        krylov(rows.select(chosen), b, x, max(goal, 1e-3 * moved * (round_ > 0)) / 2)
+        krylov(rows.select(chosen), b, x, max(goal, 1e-2 * moved * (round_ > 0)) / 2, steps)
     return x
 
 
@@ -123,42 +128,50 @@ def _improve(rows: LinearRows, advantage: Floats, x: Floats, chosen: Ints, forwa
 
 
 @compiled
-def _successors_first(rows: LinearRows) -> Ints:
-    """The post-order of a depth-first search."""
-    start, stop, column, _, _ = rows
+def _visiting_order(rows: LinearRows) -> Ints:
+    """Successors first. On a cycle, where that cannot hold for all, likely successors first."""
+    every = np.arange(rows.start.size).astype(np.uint32)
+    return _post_order(rows, _post_order(rows, every, 0.0), 0.25)
+
+
+@compiled
+def _post_order(rows: LinearRows, roots: Ints, least: float) -> Ints:
+    """A depth-first search along the entries that hold more than `least` of a row's way out."""
+    start, stop, column, weight, gain = rows
     order, stack = np.empty(start.size, np.uint32), np.empty(start.size, np.uint32)
     cursor, seen = start.copy(), np.zeros(start.size, np.bool_)
     done = 0
-    for root in range(start.size):
+    for root in roots:
         if seen[root]:
             continue
         stack[0], seen[root], depth = root, True, 1
         while depth:
             s = stack[depth - 1]
-            if cursor[s] == stop[s]:
+            k = cursor[s]
+            if k == stop[s]:
                 order[done] = s
                 done += 1
                 depth -= 1
                 continue
-            successor = column[cursor[s]]
             cursor[s] += 1
-            if not seen[successor]:
-                stack[depth], seen[successor] = successor, True
+            if not seen[column[k]] and weight[k] * gain[s] > least:
+                stack[depth], seen[column[k]] = column[k], True
                 depth += 1
     return order
 
 
 @compiled
 def _gauss_seidel(rows: LinearRows, order: Ints, b: Floats, x: Floats, step: Floats) -> None:
-    """Put in `step` what one sweep would add to x."""
+    """Put in `step` what a few sweeps would add to x."""
     start, stop, column, weight, gain = rows
     for s in range(x.size):
         step[s] = x[s]
-    for s in order:
-        total = b[s] - step[s]
-        for k in range(start[s], stop[s]):
-            total += weight[k] * step[column[k]]
-        step[s] += total * gain[s]
+    for _ in range(_SMOOTHING):
+        for s in order:
+            total = b[s] - step[s]
+            for k in range(start[s], stop[s]):
+                total += weight[k] * step[column[k]]
+            step[s] += total * gain[s]
     for s in range(x.size):
         step[s] -= x[s]
 

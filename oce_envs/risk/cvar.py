@@ -10,6 +10,9 @@ from oce_envs.checks import check_number
 from oce_envs.jit import compiled
 from oce_envs.risk.base import Risk, Rows
 
+_SHORT = 16
+_PASS_OVER = np.array([0.0, np.inf])  # A lookup, because a branch here is mispredicted.
+
 
 @dataclass(frozen=True)
 class CVaR(Risk):
@@ -45,26 +48,31 @@ def _cvar(
 ) -> None:
     """The best eta is the tau-quantile. The hint is the outcome that held it last time.
 
-    Values change little between sweeps, so one pass usually confirms the hint. Otherwise a
-    weighted quickselect finds the quantile in linear expected time, and nothing is ever sorted.
+    Values change little between sweeps, so one pass usually confirms the hint. Otherwise a search
+    finds the quantile, in linear expected time if the row is long. Nothing is ever sorted.
     """
     candidates = np.empty(offsets[-1] + 1, np.uint32)
     for row in range(offsets.size - 1):
-        start, stop = np.int64(offsets[row]), np.int64(offsets[row + 1])
+        start, stop = offsets[row], offsets[row + 1]
         if start == stop:
             continue
         eta = x[start + hints[row]]
         below, upto, shortfall = _tail(x, p, start, stop, eta)
         if below > tau or upto < tau:
-            pivot = _select(x, p, start, stop, start + hints[row], below, upto, tau, candidates)
-            hints[row] = pivot - start
-            eta = x[pivot]
+            if stop - start <= _SHORT:
+                eta = _try_all(x, p, start, stop, tau)
+            else:
+                eta = _select(x, p, start, stop, eta, below, upto, tau, candidates)
             below, upto, shortfall = _tail(x, p, start, stop, eta)
+            holder = np.uint32(start)
+            for k in range(start, stop):
+                holder = np.uint32(k) if x[k] == eta else holder
+            hints[row] = holder - start
         risks[row] = eta - shortfall / tau
         if weights.size:
             share = max(tau - below, 0.0) / (upto - below) if upto > below else 0.0
             for k in range(start, stop):
-                weights[k] = p[k] / tau * ((x[k] < eta) + share * (x[k] == eta))
+                weights[k] = p[k] * (1.0 if x[k] < eta else share if x[k] == eta else 0.0) / tau
 
 
 @compiled
@@ -72,11 +80,31 @@ def _tail(x: Floats, p: Floats, start: Any, stop: Any, eta: float) -> tuple[floa
     """P(X < eta), P(X <= eta) and E (eta - X)+."""
     below = upto = shortfall = 0.0
     for k in range(start, stop):
-        mass = p[k] * (x[k] < eta)
-        below += mass
-        upto += p[k] * (x[k] <= eta)
-        shortfall += mass * (eta - x[k])
+        mass, value = p[k], x[k]
+        below += mass if value < eta else 0.0
+        upto += mass if value <= eta else 0.0
+        shortfall += mass * max(eta - value, 0.0)
     return below, upto, shortfall
+
+
+@compiled
+def _try_all(x: Floats, p: Floats, start: Any, stop: Any, tau: float) -> float:
+    """The tau-quantile of a short row. This is quadratic, but has no branch to mispredict."""
+    quantile, greatest, last = np.inf, -np.inf, stop - 1
+    for j in range(start, stop, 4):  # Four candidates at a time keep the processor's pipeline full.
+        a, b = x[np.uint32(j)], x[np.uint32(min(j + 1, last))]
+        c, d = x[np.uint32(min(j + 2, last))], x[np.uint32(min(j + 3, last))]
+        upto_a = upto_b = upto_c = upto_d = 0.0
+        for k in range(start, stop):
+            mass, value = p[k], x[k]
+            upto_a += mass if value <= a else 0.0
+            upto_b += mass if value <= b else 0.0
+            upto_c += mass if value <= c else 0.0
+            upto_d += mass if value <= d else 0.0
+        for eta, upto in ((a, upto_a), (b, upto_b), (c, upto_c), (d, upto_d)):
+            quantile = min(quantile, eta + _PASS_OVER[np.uint8(upto < tau)])
+            greatest = max(greatest, eta)
+    return min(quantile, greatest)
 
 
 @compiled
@@ -85,14 +113,14 @@ def _select(
     p: Floats,
     start: Any,
     stop: Any,
-    hint: int,
+    eta: float,
     below: float,
     upto: float,
     tau: float,
     candidates: Ints,
-) -> int:
-    """The outcome at the tau-quantile, given the masses below and up to a hint that missed."""
-    pivot, size = hint, stop - start
+) -> float:
+    """The tau-quantile, given the masses below and up to an eta that missed."""
+    size = np.int64(stop - start)
     for i in range(size):
         candidates[i] = start + i
     passed = 0.0
@@ -101,19 +129,18 @@ def _select(
         side = -1.0 if below > tau else 1.0
         if side > 0:
             passed = upto
-        eta, kept = x[pivot], 0
+        kept = 0
         for i in range(size):
             k = candidates[i]
             candidates[kept] = k
             kept += side * (x[k] - eta) > 0
         if kept == 0:  # Only rounding in the masses leads here.
             break
-        size = kept
+        size = np.int64(kept)
         noise = (noise * 1103515245 + 12345) & 0x7FFFFFFF
-        pivot = candidates[(noise * size) >> 31]
-        eta, below, upto = x[pivot], passed, passed
+        eta, below, upto = x[candidates[(noise * size) >> 31]], passed, passed
         for i in range(size):
             k = candidates[i]
             below += p[k] * (x[k] < eta)
             upto += p[k] * (x[k] <= eta)
-    return pivot
+    return eta

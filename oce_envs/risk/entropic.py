@@ -35,31 +35,55 @@ class Entropic(Risk):
         return exponent + math.log(-math.expm1(-exponent) / self.beta), exponent
 
     def kernel(self, rows: Rows) -> None:
-        _entropic(rows.offsets, rows.values, rows.probs, rows.risks, rows.weights, self.beta)
+        offsets, values, probs, small, risks, weights = rows
+        exponents = np.empty(values.size)
+        any_small = _exponents(offsets, values, probs, self.beta, risks, small, exponents)
+        # NumPy's exponentials are vectorised, and several times faster than numba's.
+        excesses = np.expm1(exponents) if any_small else exponents
+        terms = np.exp(exponents, out=exponents)
+        _entropic(offsets, probs, terms, excesses, small, risks, weights, self.beta)
+
+
+@compiled
+def _exponents(
+    offsets: Ints, x: Floats, p: Floats, beta: float, least: Floats, small: Ints, out: Floats
+) -> bool:
+    """Measuring from each row's least outcome rules out overflow.
+
+    A row is small if beta*|X| < 1. There log(sum)/beta would round by more than X itself does.
+    """
+    any_small = False
+    for row in range(offsets.size - 1):
+        low, largest = np.inf, 0.0
+        for k in range(offsets[row], offsets[row + 1]):
+            if p[k] > 0:
+                low, largest = min(low, x[k]), max(largest, abs(x[k]))
+        least[row], small[row] = low, beta * largest < 1
+        any_small |= beta * largest < 1
+        for k in range(offsets[row], offsets[row + 1]):
+            out[k] = min(beta * (low - x[k]), 0.0)
+    return any_small
 
 
 @compiled
 def _entropic(
-    offsets: Ints, x: Floats, p: Floats, risks: Floats, weights: Floats, beta: float
+    offsets: Ints,
+    p: Floats,
+    terms: Floats,
+    excesses: Floats,
+    small: Ints,
+    risks: Floats,
+    weights: Floats,
+    beta: float,
 ) -> None:
-    """Shifting by the least outcome rules out overflow; expm1 keeps a small beta accurate."""
+    """`risks` comes in holding the least outcomes."""
     for row in range(offsets.size - 1):
         start, stop = offsets[row], offsets[row + 1]
-        if start == stop:
-            continue
-        least, most = np.inf, -np.inf
+        total = excess = 0.0
         for k in range(start, stop):
-            if p[k] > 0:
-                least, most = min(least, x[k]), max(most, x[k])
-        narrow = beta * (most - least) < 1
-        total = 0.0
-        for k in range(start, stop):
-            exponent = min(beta * (least - x[k]), 0.0)
-            term = p[k] * (math.expm1(exponent) if narrow else math.exp(exponent))
-            total += term
-            if weights.size:
-                weights[k] = term + p[k] * narrow
-        risks[row] = least - (math.log1p(total) if narrow else math.log(total)) / beta
+            total += p[k] * terms[k]
+            excess += p[k] * excesses[k]
+        risks[row] -= (math.log1p(excess) if small[row] else math.log(total)) / beta
         if weights.size:
             for k in range(start, stop):
-                weights[k] /= total + narrow
+                weights[k] = p[k] * terms[k] / total

@@ -1,0 +1,176 @@
+"""`solve` beside its peers. Every answer is checked to be within 1e-6."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from scipy import sparse
+
+from benchmarks import models, peers
+from benchmarks.timing import best_time, in_new_process, peak_bytes, show, timed
+from oce_agents import MBOCEVI
+from oce_envs import MDP, CVaR, evaluate, solve
+from oce_envs.arrays import Floats
+from oce_envs.envs.garnet import garnet
+from oce_envs.planning.backup import Backup
+from oce_envs.planning.fixed_point import fixed_point
+from oce_envs.planning.table import Table
+from oce_envs.risk import as_risk
+
+RISKS = ("mean", "cvar:0.5", "cvar:0.1", "entropic:1")
+
+
+class Problem:
+    """One model, risk and gamma, with its values to the limit of rounding."""
+
+    def __init__(self, mdp: MDP, risk: str, gamma: float) -> None:
+        self.mdp, self.risk, self.gamma = mdp, risk, gamma
+        self.truth = fixed_point(Backup(Table.of(mdp), as_risk(risk), gamma), 1e-15, strict=False)
+        self.tol = peers.ERROR / max(1.0, float(np.abs(self.truth.values).max()))
+
+    def ours(self, threads: int = 1) -> Floats:
+        return solve(self.mdp, self.risk, self.gamma, tol=self.tol, threads=threads).values
+
+    def time(self, solver: peers.Solver, budget: float = 0.3) -> float:
+        """The solver's best time. A wrong answer ends the benchmark."""
+        seconds, values = best_time(solver, budget)
+        error = float(np.abs(values - self.truth.values).max())
+        if not error <= peers.ERROR:
+            raise SystemExit(f"{solver} is off by {error:.2g} on {self.mdp} under {self.risk}")
+        return seconds
+
+
+def _garnet(n_states: int) -> MDP:
+    return garnet(n_states, 4, 10)
+
+
+def against_quantecon(quick: bool) -> None:
+    cases: list[tuple[str, Callable[[], MDP], float]] = [
+        ("Garnet 1e4", functools.partial(_garnet, 10**4), 0.99),
+        ("Garnet 1e5", functools.partial(_garnet, 10**5), 0.99),
+        ("Garnet 1e6", functools.partial(_garnet, 10**6), 0.99),
+        ("grid", models.slippery_grid, 0.99),
+        ("grid", models.slippery_grid, 0.999),
+        ("ICU-Sepsis", models.sepsis, 0.99),
+        ("OCE-HardValue-v0", lambda: MDP.from_env(gym.make("OCE-HardValue-v0")), 0.9),
+    ]
+    rows = []
+    for name, build, gamma in cases[:1] if quick else cases:
+        built, mdp = timed(build)
+        peer_built, peer = timed(functools.partial(peers.quantecon, mdp, gamma))
+        problems = [Problem(mdp, risk, gamma) for risk in RISKS]
+        theirs, ours = np.inf, [np.inf] * len(RISKS)
+        for _ in range(1 if mdp.n_states > 10**5 else 3):
+            theirs = min(theirs, problems[0].time(peer))
+            ours = [min(best, p.time(p.ours)) for best, p in zip(ours, problems, strict=True)]
+        ratios = [f"{seconds:.3g} ({seconds / theirs:.2f}x)" for seconds in ours]
+        rows.append((name, gamma, built, peer_built, theirs, *ratios))
+    header = "model", "gamma", "our build", "its build", "QuantEcon", *RISKS
+    show("Seconds, and the ratio to QuantEcon's risk-neutral time", header, rows)
+
+
+def against_the_rest(quick: bool) -> None:
+    small, grid = _garnet(10**4), models.slippery_grid()
+    cases: list[tuple[str, MDP, str, str, Callable[[], peers.Solver]]] = [
+        ("Garnet 1e4", small, "cvar:0.1", "numpy", lambda: peers.numpy_iteration(small, 0.1, 0.99)),
+        ("Garnet 1e4", small, "cvar:0.1", "stormpy", lambda: peers.storm(small, 0.1, 0.99)),
+        ("grid", grid, "cvar:0.5", "stormpy", lambda: peers.storm(grid, 0.5, 0.99)),
+        ("Garnet 1e4", small, "mean", "mdpsolver", lambda: peers.mdpsolver(small, 0.99)),
+        ("grid", grid, "mean", "mdpsolver", lambda: peers.mdpsolver(grid, 0.99)),
+    ]
+    rows: list[tuple[Any, ...]] = []
+    for name, mdp, risk, peer, build in cases[:1] if quick else cases:
+        if not installed(peer):
+            continue
+        problem = Problem(mdp, risk, 0.99)
+        built, solver = timed(build)
+        theirs, ours = problem.time(solver, budget=0), problem.time(problem.ours)
+        rows.append((name, risk, peer, built, theirs, ours, f"{theirs / ours:.0f}x"))
+    show(
+        "Gamma 0.99",
+        ("model", "risk", "peer", "its build", "its time", "ours", "we are faster by"),
+        rows,
+    )
+
+
+def slow_mixing() -> None:
+    rows = []
+    for name, mdp, risk in (
+        ("cycle", models.long_cycle(), "mean"),
+        ("cycle", models.long_cycle(), "cvar:0.5"),
+        ("cycle", models.long_cycle(), "cvar:0.1"),
+        ("grid", models.slippery_grid(), "cvar:0.1"),
+        ("grid", models.slippery_grid(), "entropic:1"),
+        ("random walk", models.random_walk(), "cvar:0.5"),
+    ):
+        short, long = (p.time(p.ours) for p in (Problem(mdp, risk, g) for g in (0.99, 0.9999)))
+        rows.append((name, risk, short, long, long / short))
+    show("Slow mixing", ("model", "risk", "gamma 0.99", "gamma 0.9999", "ratio"), rows)
+
+
+def two_threads() -> None:
+    rows = []
+    for risk in RISKS:
+        problem = Problem(_garnet(10**5), risk, 0.99)
+        solvers = [functools.partial(problem.ours, threads) for threads in (1, 2)]
+        one, two = np.min([[problem.time(solver) for solver in solvers] for _ in range(4)], axis=0)
+        rows.append((risk, one, two, one / two, np.array_equal(problem.ours(1), problem.ours(2))))
+    show("Garnet 1e5", ("risk", "one thread", "two", "speed-up", "identical"), rows)
+
+
+def _peak_per_outcome(risk: str) -> float:
+    mdp = _garnet(10**6)
+    solve(mdp, risk, 0.99, threads=1)
+    return peak_bytes() / mdp.n_outcomes
+
+
+def scaling() -> None:
+    rows = []
+    for n_states in (10**4, 10**5, 10**6):
+        mdp = _garnet(n_states)
+        values = np.append(np.random.default_rng(0).random(n_states), 0.0)
+        matrix = sparse.csr_array((mdp.probability, mdp.next_state, mdp.offsets))
+        backup = Backup(Table.of(mdp), CVaR(0.1), 0.99, threads=1)
+        backup.sweep(values)
+        sweep = best_time(functools.partial(backup.sweep, values))[0]
+        product = best_time(functools.partial(matrix.dot, values[:-1]))[0]
+        rows.append((f"{n_states:,}", sweep, product, sweep / product))
+    show("One settled CVaR 0.1 sweep", ("states", "sweep", "sparse product", "ratio"), rows)
+    peaks = [(risk, in_new_process(_peak_per_outcome, risk)) for risk in ("mean", "cvar:0.1")]
+    show("Garnet 1e6: the process's peak, build included", ("risk", "bytes an outcome"), peaks)
+
+
+def overhead() -> None:
+    env = gym.make("OCE-HardValue-v0")
+
+    def trial() -> None:
+        agent = MBOCEVI(env, "cvar:0.1", 0.9, seed=0).learn(epsilon=0.1, delta=0.05)
+        evaluate(env, agent, "cvar:0.1", 0.9)
+
+    show("OCE-HardValue-v0", ("work", "ms"), [("learn and evaluate", 1e3 * best_time(trial)[0])])
+
+
+def installed(peer: str) -> bool:
+    if importlib.util.find_spec(peer) is None:
+        print(f"Skipping {peer}; install oce-envs[bench] to run it.\n")
+        return False
+    return True
+
+
+def run(quick: bool) -> None:
+    first_calls = [
+        (risk, timed(functools.partial(solve, _garnet(1000), risk, 0.99))[0]) for risk in RISKS
+    ]
+    show("First calls, which compile or load the cache", ("risk", "seconds"), first_calls)
+    if installed("quantecon"):
+        peers.quantecon(garnet(), 0.9)()
+        against_quantecon(quick)
+    against_the_rest(quick)
+    overhead()
+    if not quick:
+        slow_mixing()
+        two_threads()
+        scaling()
