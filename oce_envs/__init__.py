@@ -4,6 +4,7 @@ Importing the package registers its environments with Gymnasium.
 """
 
 from oce_envs.envs import blocks
+from oce_envs.envs.vector import make_vec
 from oce_envs.model.mdp import MDP
 from oce_envs.planning.evaluation import evaluate
 from oce_envs.planning.optimal import solve
@@ -40,6 +41,7 @@ __all__ = [
     "WorstCase",
     "blocks",
     "evaluate",
+    "make_vec",
     "simulate",
     "solve",
 ]

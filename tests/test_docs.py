@@ -39,3 +39,9 @@ def test_the_code_runs(page, oce, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_gallery_has_todays_values():
+    from scripts.draw_gallery import value_rows
+
+    assert "\n".join(value_rows()) in (ROOT / "docs" / "environments.md").read_text()

@@ -26,6 +26,22 @@ CATALOGUE = {
     "OCE-ImpossiblePolicy-v0": Entry(
         "hard:ImpossiblePolicyEnv", 100, "Two actions, one of which hides a rare loss."
     ),
+    "OCE-Cliff-v0": Entry("cliff:CliffEnv", 100, "The short path by the edge, or the long one."),
+    "OCE-MachineReplacement-v0": Entry(
+        "machine_replacement:MachineReplacementEnv",
+        100,
+        "Repair early, or risk a costly breakdown.",
+    ),
+    "OCE-Inventory-v0": Entry(
+        "inventory:InventoryEnv", 100, "How much to order under random demand."
+    ),
+    "OCE-RiverSwim-v0": Entry(
+        "river_swim:RiverSwimEnv", 100, "A sure small reward, or a large one upstream."
+    ),
+    "OCE-GamblersRuin-v0": Entry(
+        "gamblers_ruin:GamblersRuinEnv", 100, "How much to stake, and when to stop."
+    ),
+    "OCE-Garnet-v0": Entry("garnet:GarnetEnv", 100, "A seeded random sparse model of any size."),
     "OCE-Tabular-v0": Entry("tabular:TabularEnv", 200, "Any MDP or model file, given as model=."),
 }
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from oce_envs.arrays import Ints
 from oce_envs.checks import check_count
+from oce_envs.envs.tabular import BuiltEnv
 from oce_envs.jit import compiled
 from oce_envs.model.domain import check_size
 from oce_envs.model.mdp import MDP
@@ -38,6 +39,10 @@ def garnet(n_states: int = 30, n_actions: int = 3, n_successors: int = 5, instan
         range(n_states),
         range(n_actions),
     )
+
+
+class GarnetEnv(BuiltEnv):
+    build = staticmethod(garnet)
 
 
 @compiled

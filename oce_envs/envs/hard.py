@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from oce_envs.arrays import Floats
 from oce_envs.checks import check_choice, check_count, check_floats, check_number
 from oce_envs.envs.blocks import lotteries
+from oce_envs.envs.layouts import Lotteries
 from oce_envs.envs.tabular import BuiltEnv
 from oce_envs.model.domain import check_size
 from oce_envs.model.mdp import MDP
@@ -108,16 +109,20 @@ def impossible_policy(p: float = 0.999, instance: int = 0) -> MDP:
 
 
 class HardValueEnv(BuiltEnv):
+    layout = Lotteries()
     build = staticmethod(functools.partial(hard_family, "value"))
 
 
 class HardPolicyEnv(BuiltEnv):
+    layout = Lotteries()
     build = staticmethod(functools.partial(hard_family, "policy"))
 
 
 class ImpossibleValueEnv(BuiltEnv):
+    layout = Lotteries()
     build = staticmethod(impossible_value)
 
 
 class ImpossiblePolicyEnv(BuiltEnv):
+    layout = Lotteries()
     build = staticmethod(impossible_policy)

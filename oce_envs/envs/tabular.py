@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import gymnasium as gym
 
 from oce_envs.arrays import Bools
-from oce_envs.checks import check_index
+from oce_envs.checks import check_choice, check_index
+from oce_envs.envs.layouts import Graph, Layout
 from oce_envs.model.environments import ModelLike, as_mdp
 from oce_envs.model.mdp import MDP, check_playable
 from oce_envs.sampling.drawing import Dice
@@ -16,11 +17,19 @@ from oce_envs.sampling.drawing import Dice
 class TabularEnv(gym.Env[int, int]):
     """Plays `model`, an MDP or a file. Observations are states, and both spaces are `Discrete`.
 
-    An unavailable action is an error. Where there are any, `info["action_mask"]` tells them.
+    An unavailable action is an error. `action_masks()` and `info["action_mask"]` tell the rest.
     `reset(options={"state": s})` starts in a given state.
     """
 
-    def __init__(self, model: ModelLike | None = None) -> None:
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
+    layout: Layout = Graph()
+    masked = True
+    """Whether `info` has the mask."""
+
+    def __init__(self, model: ModelLike | None = None, render_mode: str | None = None) -> None:
+        if render_mode is not None:
+            check_choice("render_mode", render_mode, self.metadata["render_modes"])
+        self.render_mode = render_mode
         if model is None:
             raise ValueError("OCE-Tabular-v0 needs model=, an MDP or the path of a file")
         self.mdp = as_mdp(model)
@@ -28,7 +37,6 @@ class TabularEnv(gym.Env[int, int]):
         self.observation_space = self.mdp.domain.observation_space()
         self.action_space = self.mdp.domain.action_space()
         self._dice = Dice(self.mdp)
-        self._masked = not self.mdp.available.all()
         self.s = int(self.mdp.initial.argmax()) + self.mdp.first_state
 
     def reset(
@@ -47,6 +55,18 @@ class TabularEnv(gym.Env[int, int]):
         self.s, reward, terminated = self._dice.step(pair, self.np_random.random())
         return self.s, reward, terminated, False, self._info()
 
+    def render(self) -> Any:
+        state = self.s - self.mdp.first_state
+        if self.render_mode == "ansi":
+            from oce_envs.envs.rendering.text import draw_text
+
+            return draw_text(self.layout, self.mdp, state)
+        if self.render_mode == "rgb_array":
+            from oce_envs.envs.rendering.frames import draw_frame
+
+            return draw_frame(self.layout, self.mdp, state)
+        return None
+
     def action_masks(self) -> Bools:
         """The actions that are available now, as MaskablePPO asks for them."""
         mask: Bools = self.mdp.available[self.s - self.mdp.first_state].copy()
@@ -54,19 +74,20 @@ class TabularEnv(gym.Env[int, int]):
 
     def _info(self) -> dict[str, Any]:
         # int8 is what `action_space.sample(mask)` takes.
-        return {"action_mask": self.action_masks().view("int8")} if self._masked else {}
+        return {"action_mask": self.action_masks().view("int8")} if self.masked else {}
 
 
 class BuiltEnv(TabularEnv):
     """The environment of a builder, whose arguments are those of `gym.make`."""
 
     build: ClassVar[Callable[..., MDP]]
+    masked = False
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, render_mode: str | None = None, **arguments: Any) -> None:
         builder = type(self).build
         names = inspect.signature(builder).parameters
         if unknown := [name for name in arguments if name not in names]:
             raise ValueError(
                 f"unknown argument {unknown[0]!r}; the arguments are {', '.join(names)}"
             )
-        super().__init__(builder(**arguments))
+        super().__init__(builder(**arguments), render_mode)

@@ -171,6 +171,14 @@ class MDP:
         return read_only(bounds[1:] > bounds[:-1])
 
     @cached_property
+    def idle(self) -> Bools:
+        """The states in which the episode is over: any outcome ends it, and pays nothing."""
+        if not self.can_terminate:
+            return read_only(~self.has_action)
+        live = np.append(0, np.cumsum(~self.terminated | (self.reward != 0), dtype=np.int32))
+        return read_only(np.equal(np.diff(live[self.offsets[:: self.n_actions]]), 0))
+
+    @cached_property
     def domain(self) -> Domain:
         labels = self.state_labels, self.action_labels
         return Domain(self.available, *labels, self.first_state, self.first_action)

@@ -235,7 +235,8 @@ class Sheet:
 
     def labels(self, *names: str) -> tuple[Labels, list[Ints]]:
         """The labels that these columns use, ascending, and the columns as indices into them."""
-        distinct = {label for name in names for label in self._encode(name)[0]}
+        encoded = {name: self._encode(name) for name in names}
+        distinct = {label for used, _ in encoded.values() for label in used}
         labels = tuple(sorted(distinct, key=_ascending))
         spellings: dict[Label, Label] = {}
         for label in labels:
@@ -243,11 +244,13 @@ class Sheet:
                 for name in names:
                     unsure = pc.equal(self._columns[name], str(label))
                     self._refuse(name, unsure, f"differs only in letter case from {other!r}")
-        return labels, [self.indices(name, labels) for name in names]
+        return labels, [self._look_up(name, labels, *encoded[name]) for name in names]
 
     def indices(self, name: str, labels: Labels) -> Ints:
         """A column as indices into known labels."""
-        used, codes = self._encode(name)
+        return self._look_up(name, labels, *self._encode(name))
+
+    def _look_up(self, name: str, labels: Labels, used: list[Label], codes: Ints) -> Ints:
         found = np.array(find_labels(labels, used), np.int32)[codes]
         if found.min() < 0:
             row = int(found.argmin())

@@ -42,21 +42,28 @@ class Dice:
         k = bisect_right(self.cumulative, uniform, first, last) if first < last else first
         return mdp.next_state.item(k) + mdp.first_state, mdp.reward.item(k), mdp.terminated.item(k)
 
-    def steps(
-        self, states: Any, actions: Any, generator: np.random.Generator
-    ) -> tuple[Ints, Floats, Bools]:
-        """`step` for arrays of states and actions, which broadcast."""
+    def pairs(self, states: Ints, actions: Any) -> Ints:
+        """The rows of available pairs, from state indices and elements of the action space."""
         mdp = self.mdp
-        s = check_indices("state", states, mdp.n_states, mdp.first_state)
-        a = check_indices("action", actions, mdp.n_actions, mdp.first_action)
-        pairs = s * mdp.n_actions + a
+        pairs = states * mdp.n_actions + check_indices(
+            "action", actions, mdp.n_actions, mdp.first_action
+        )
         allowed = mdp.available.ravel()[pairs]
         if not allowed.all():
             raise mdp.domain.unavailable(pairs.flat[allowed.argmin()])
-        uniforms = generator.random(pairs.size)
-        k = _find_all(mdp.offsets, self.cumulative, pairs.ravel(), uniforms).reshape(pairs.shape)
-        next_state = mdp.next_state[k].astype(np.int64) + mdp.first_state
-        return next_state, mdp.reward[k], mdp.terminated[k]
+        return pairs
+
+    def steps(self, pairs: Ints, uniforms: Floats) -> tuple[Ints, Floats, Bools]:
+        """`step` for arrays of one shape."""
+        mdp = self.mdp
+        k = _find_all(mdp.offsets, self.cumulative, pairs.ravel(), uniforms.ravel()).reshape(
+            pairs.shape
+        )
+        return (
+            mdp.next_state[k].astype(np.int64) + mdp.first_state,
+            mdp.reward[k],
+            mdp.terminated[k],
+        )
 
 
 @compiled

@@ -26,6 +26,8 @@ class GenerativeModel(
         if any(isinstance(layer, gym.ObservationWrapper) for layer in layers(env)):
             raise ValueError("`sample` returns states, so put observation wrappers outside it")
         TableSampler.__init__(self, mdp, seed)
+        if env.has_wrapper_attr("action_masks"):
+            self.action_masks = env.get_wrapper_attr("action_masks")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

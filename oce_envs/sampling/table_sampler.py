@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oce_envs.checks import check_count
+from oce_envs.checks import check_count, check_indices
 from oce_envs.model.mdp import MDP
 from oce_envs.sampling.drawing import Dice
 from oce_envs.sampling.protocol import MAX_DRAWS, Counts, Seedable, stream
@@ -31,7 +31,12 @@ class TableSampler(Seedable):
     def sample(self, state: Any, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """What `step(action)` would return in `state`. Arrays in give arrays out."""
         if not (type(state) is int and type(action) is int) and (np.ndim(state) or np.ndim(action)):
-            next_state, reward, terminated = self._dice.steps(state, action, self.generator)
+            mdp = self._dice.mdp
+            states = check_indices("state", state, mdp.n_states, mdp.first_state)
+            pairs = self._dice.pairs(states, action)
+            next_state, reward, terminated = self._dice.steps(
+                pairs, self.generator.random(pairs.shape)
+            )
             return next_state, reward, terminated, np.zeros_like(terminated), {}
         pair = self._dice.mdp.domain.pair(state, action)
         return *self._dice.step(pair, self.generator.random()), False, {}

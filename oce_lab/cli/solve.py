@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from oce_envs import solve
+from oce_envs.envs.layouts import layout_of
 from oce_lab.cli import options
 from oce_lab.cli.output import print_solution
 
@@ -19,15 +20,20 @@ def command(
     settings: options.Settings = None,
     tol: options.Tol = 1e-8,
     save_policy: Annotated[Path | None, typer.Option(help="Write the policy as CSV.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the values and the policy.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Find the optimal values and policy."""
     if save_policy and horizon:
         raise ValueError("a policy file has one action a state; with --horizon, use --json")
-    _, mdp = options.load(model, settings, start)
+    source, mdp = options.load(model, settings, start)
     solution = solve(mdp, risk, gamma, horizon=horizon, tol=tol)
     if save_policy:
         from oce_envs.planning.policies.files import write_policy
 
         write_policy(save_policy, mdp.domain, solution.policy)
+    if plot:
+        from oce_lab.figures.solution import draw_solution
+
+        draw_solution(layout_of(source), mdp, solution, f"{model}, {risk}, gamma {gamma:g}", plot)
     print_solution(mdp, solution, as_json, risk=risk, gamma=gamma, horizon=horizon)

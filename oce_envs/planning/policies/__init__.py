@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from oce_envs.arrays import Bools
@@ -61,9 +60,5 @@ def as_given(rules: NDArray[Any], domain: Domain) -> NDArray[Any]:
 def tabulate_for_model(
     policy: Any, model: Any, mdp: MDP, horizon: int | None, deterministic: bool
 ) -> NDArray[Any]:
-    """`tabulate`, where states in which every outcome ends the episode unpaid are idle."""
-    idle = None
-    if mdp.can_terminate:
-        live = np.append(0, np.cumsum(~mdp.terminated | (mdp.reward != 0), dtype=np.int32))
-        idle = np.diff(live[mdp.offsets[:: mdp.n_actions]]) == 0
-    return tabulate(policy, model, mdp.domain, horizon, deterministic, idle)
+    """`tabulate`, for a policy in `model`, whose MDP is `mdp`."""
+    return tabulate(policy, model, mdp.domain, horizon, deterministic, mdp.idle)

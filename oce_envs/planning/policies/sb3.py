@@ -123,7 +123,7 @@ def _masks(agent: Any, env: Any, domain: Domain) -> Bools:
         owner = next((layer for layer in chain if hasattr(layer, "action_masks")), None)
         if owner is None:
             continue
-        if provider(owner, "action_masks").startswith("oce_envs."):
+        if is_a(getattr(owner.action_masks, "__self__", None), "oce_envs.TabularEnv"):
             return domain.available.copy()
         if not (hasattr(chain[-1], "s") or class_name(type(chain[-1])).startswith("gymnasium.")):
             raise ValueError(

@@ -1,0 +1,28 @@
+"""What `render` returns. Nothing here loads until it is called."""
+
+import numpy as np
+
+from oce_envs.arrays import Floats
+from oce_envs.model.mdp import MDP
+
+
+def window(size: int, centre: int, most: int) -> range:
+    """At most `most` of `size` positions, around `centre`."""
+    first = min(max(centre - most // 2, 0), max(size - most, 0))
+    return range(first, min(first + most, size))
+
+
+def chances_of_good(mdp: MDP, lottery: int) -> Floats:
+    """Each action's q in a state of Figure 1."""
+    bounds = mdp.offsets[lottery * mdp.n_actions : (lottery + 1) * mdp.n_actions + 1]
+    row = slice(bounds[0], bounds[-1])
+    good = mdp.probability[row] * (mdp.next_state[row] == mdp.n_states - 2)
+    return np.add.reduceat(good, bounds[:-1] - bounds[0])
+
+
+def successors(mdp: MDP, state: int, most: int) -> list[int]:
+    """The likeliest next states of a state, over all its actions, in ascending order."""
+    row = slice(mdp.offsets[state * mdp.n_actions], mdp.offsets[(state + 1) * mdp.n_actions])
+    found, inverse = np.unique(mdp.next_state[row], return_inverse=True)
+    order = np.argsort(-np.bincount(inverse, mdp.probability[row]), kind="stable")
+    return sorted(found[order[:most]].tolist())

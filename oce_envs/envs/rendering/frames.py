@@ -1,0 +1,124 @@
+"""The `rgb_array` mode. The agent's place is orange."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from oce_envs.envs.layouts import Grid, Layout, Line, Lotteries
+from oce_envs.envs.rendering import chances_of_good, successors, window
+from oce_envs.model.mdp import MDP
+
+Point = tuple[float, float]
+
+# Drawn at twice the size and then reduced, which smooths the edges.
+_WIDTH, _HEIGHT = 960, 640
+_AGENT, _PLAIN, _INK, _FAINT = "#E69F00", "#e8edf2", "#222222", "#b4bcc4"
+_CELLS = {".": _PLAIN, "S": "#bcdcf2", "G": "#6cc5a5", "C": "#4a3b47", "#": "#98a0a8"}
+
+
+def draw_frame(layout: Layout, mdp: MDP, state: int) -> NDArray[np.uint8]:
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
+    pen = ImageDraw.Draw(image)
+    if isinstance(layout, Grid):
+        _grid(pen, layout, state)
+    elif isinstance(layout, Line):
+        _line(pen, layout, mdp.n_states, state)
+    elif isinstance(layout, Lotteries):
+        _lotteries(pen, mdp, state)
+    else:
+        _neighbourhood(pen, mdp, state)
+    return np.array(image.reduce(2))
+
+
+@functools.cache
+def _font(size: int) -> Any:
+    return ImageFont.load_default(size)
+
+
+def _write(pen: Any, at: Point, text: object, size: int = 26, anchor: str = "mm") -> None:
+    pen.text(at, " ".join(str(text).split()), _INK, _font(size), anchor)
+
+
+def _node(pen: Any, at: Point, radius: float, text: object, fill: str) -> None:
+    pen.ellipse((at[0] - radius, at[1] - radius, at[0] + radius, at[1] + radius), fill, _INK, 2)
+    label = str(text)[:12]
+    _write(pen, at, label, int(min(0.9 * radius, 3 * radius / max(len(label), 1), 32)))
+
+
+def _arrow(pen: Any, start: Point, end: Point, gap: float, colour: str) -> None:
+    """It stops `gap` short of `end`."""
+    angle = math.atan2(end[1] - start[1], end[0] - start[0])
+
+    def back(point: Point, length: float, turn: float = 0.0) -> Point:
+        return point[0] - length * math.cos(angle + turn), point[1] - length * math.sin(
+            angle + turn
+        )
+
+    tip = back(end, gap)
+    pen.line((start, tip), colour, 3)
+    pen.polygon((tip, back(tip, 18, 0.35), back(tip, 18, -0.35)), colour)
+
+
+def _grid(pen: Any, grid: Grid, state: int) -> None:
+    row, column = divmod(state, len(grid.rows[0]))
+    rows, columns = window(len(grid.rows), row, 26), window(len(grid.rows[0]), column, 40)
+    side = min((_WIDTH - 40) / len(columns), (_HEIGHT - 40) / len(rows))
+    left, top = (_WIDTH - side * len(columns)) / 2, (_HEIGHT - side * len(rows)) / 2
+    for i, r in enumerate(rows):
+        for j, c in enumerate(columns):
+            x, y, cell = left + j * side, top + i * side, grid.rows[r][c]
+            pen.rectangle((x, y, x + side, y + side), _CELLS[cell], "white", 2)
+            if (r, c) == (row, column):
+                _node(pen, (x + side / 2, y + side / 2), side / 3, "", _AGENT)
+            elif cell in "SG":
+                _write(pen, (x + side / 2, y + side / 2), cell, int(side / 2))
+
+
+def _line(pen: Any, line: Line, n_states: int, state: int) -> None:
+    shown = window(n_states, state, 21)
+    step, middle = (_WIDTH - 60) / len(shown), _HEIGHT / 2 + 40
+    _write(pen, (_WIDTH / 2, middle - 140), f"{line.state_name}: {state}", 48)
+    pen.line((30 + step / 2, middle, _WIDTH - 30 - step / 2, middle), _FAINT, 4)
+    for i, s in enumerate(shown):
+        fill = _AGENT if s == state else _PLAIN
+        _node(pen, (30 + (i + 0.5) * step, middle), min(0.44 * step, 44), s, fill)
+
+
+def _lotteries(pen: Any, mdp: MDP, state: int) -> None:
+    n = mdp.n_states - 2
+    shown = window(n, state, 10)
+    good, bad = (760.0, 170.0), (760.0, 470.0)
+    places = {s: (360.0, _HEIGHT * (i + 0.5) / len(shown)) for i, s in enumerate(shown)}
+    for s in sorted(shown, key=lambda s: s == state):
+        for end in (good, bad):
+            _arrow(pen, places[s], end, 56, _INK if s == state else _FAINT)
+    for s, (x, y) in places.items():
+        _node(pen, (x, y), 26, s, _AGENT if s == state else _PLAIN)
+        chances = [f"{q:.6g}" for q in chances_of_good(mdp, s)[:4]]
+        text = ", ".join(chances[:3] + ["..."] * (len(chances) > 3))
+        _write(pen, (x - 40, y), f"q = {text}", 24, "rm")
+    for s, (x, y), name, edge, side in (
+        (n, good, "Good", "q", -1),
+        (n + 1, bad, "Bad", "1 - q", 1),
+    ):
+        pen.ellipse((x + 30, y - 36, x + 110, y + 36), None, _INK, 3)
+        _arrow(pen, (x + 62, y + 36), (x + 44, y + 31), 0, _INK)
+        _node(pen, (x, y), 54, name, _AGENT if s == state else _PLAIN)
+        _write(pen, (x + 110, y - 58), f"R = {int(s == n)}", 28)
+        _write(pen, (x - 130, y + side * 75), edge, 30)
+
+
+def _neighbourhood(pen: Any, mdp: MDP, state: int) -> None:
+    """The current state, ringed by its likeliest successors."""
+    centre = _WIDTH / 2, _HEIGHT / 2
+    ring = successors(mdp, state, 14)
+    for i, s in enumerate(ring):
+        angle = 2 * math.pi * i / len(ring)
+        place = centre[0] + 380 * math.cos(angle), centre[1] + 255 * math.sin(angle)
+        _arrow(pen, centre, place, 44, _FAINT)
+        _node(pen, place, 42, mdp.state_labels[s], _PLAIN)
+    _node(pen, centre, 56, mdp.state_labels[state], _AGENT)

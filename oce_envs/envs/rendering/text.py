@@ -1,0 +1,34 @@
+"""The `ansi` mode. The agent's place is in square brackets."""
+
+from oce_envs.envs.layouts import Grid, Layout, Line, Lotteries
+from oce_envs.envs.rendering import chances_of_good, successors, window
+from oce_envs.model.mdp import MDP
+
+
+def draw_text(layout: Layout, mdp: MDP, state: int) -> str:
+    def mark(s: int, name: object) -> str:
+        return f"[{name}]" if s == state else f" {name} "
+
+    if isinstance(layout, Grid):
+        width = len(layout.rows[0])
+        lines = [
+            "".join(
+                mark(r * width + c, layout.rows[r][c]) for c in window(width, state % width, 26)
+            )
+            for r in window(len(layout.rows), state // width, 26)
+        ]
+    elif isinstance(layout, Line):
+        places = "".join(mark(s, s) for s in window(mdp.n_states, state, 21))
+        lines = [f"{layout.state_name}: {places}"]
+    elif isinstance(layout, Lotteries):
+        n = mdp.n_states - 2
+        lines = [
+            f"{mark(s, s)} --q--> Good, else Bad   q = "
+            + ", ".join(f"{q:.6g}" for q in chances_of_good(mdp, s)[:8])
+            for s in window(n, state, 12)
+        ]
+        lines += [f"{mark(n, 'Good')} pays 1 for ever", f"{mark(n + 1, 'Bad')} pays 0 for ever"]
+    else:
+        after = ", ".join(repr(mdp.state_labels[s]) for s in successors(mdp, state, 12))
+        lines = [f"[{mdp.state_labels[state]!r}] --> {after or 'the end'}"]
+    return "".join(f"{line.rstrip()}\n" for line in lines)

@@ -1,0 +1,122 @@
+"""Values and a policy, in the form that suits the model."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from oce_envs import MDP, Solution
+from oce_envs.arrays import Floats, Ints
+from oce_envs.envs.layouts import Graph, Grid, Layout, Line, Lotteries
+from oce_envs.envs.rendering import chances_of_good
+from oce_envs.storage import PathLike
+from oce_lab.figures.canvas import colour, literal, panels, save
+
+_MOST_LOTTERIES = 12
+_MOST_ARROWS = 3000
+
+
+def draw_solution(layout: Layout, mdp: MDP, solution: Solution, title: str, path: PathLike) -> None:
+    """With a horizon, the first step's policy is drawn."""
+    actions = (
+        solution.policy[0] if solution.changes_over_time else solution.policy
+    ) - mdp.first_action
+    if isinstance(layout, Grid):
+        shape = np.clip(len(layout.rows) / len(layout.rows[0]), 0.25, 1.2)
+        figure, (panel,) = panels(1, 1, 7, 5.8 * shape + 0.5)
+        _grid(panel, layout, solution.values, actions)
+    elif isinstance(layout, Lotteries) and mdp.n_states - 2 <= _MOST_LOTTERIES:
+        figure, (panel,) = panels(1, 1, 7, 4)
+        _lotteries(panel, mdp, solution.values, actions)
+    else:
+        figure, (top, bottom) = panels(2, 1, 7, 2, sharex=True)
+        _curves(
+            top,
+            bottom,
+            layout if isinstance(layout, Line) else Graph(),
+            mdp,
+            solution.values,
+            actions,
+        )
+    figure.suptitle(literal(title))
+    save(figure, path)
+
+
+def draw_map(panel: Any, grid: Grid, values: Floats | None = None) -> Any:
+    """The cells, with the free ones coloured by `values`. Return the image of those."""
+    cells = np.array([list(row) for row in grid.rows])
+    kinds = np.select([cells == kind for kind in "GC#"], [1, 2, 3])
+    panel.imshow(
+        kinds, cmap=ListedColormap(["#e8edf2", "#6cc5a5", "#4a3b47", "#98a0a8"]), vmin=0, vmax=3
+    )
+    if cells.size <= _MOST_ARROWS:
+        for row, column in np.argwhere(np.isin(cells, ["S", "G"])):
+            panel.text(column - 0.44, row - 0.42, cells[row, column], va="top", weight="bold")
+        panel.hlines(np.arange(len(cells)) + 0.5, -0.5, cells.shape[1] - 0.5, "white", linewidth=1)
+        panel.vlines(np.arange(cells.shape[1]) + 0.5, -0.5, len(cells) - 0.5, "white", linewidth=1)
+    panel.set_axis_off()
+    if values is not None:
+        return panel.imshow(np.ma.array(values.reshape(cells.shape), mask=kinds > 0), cmap="Wistia")
+    return None
+
+
+def _grid(panel: Any, grid: Grid, values: Floats, actions: Ints) -> None:
+    panel.figure.colorbar(draw_map(panel, grid, values), label="value", shrink=0.8)
+    free = np.flatnonzero(np.isin(list("".join(grid.rows)), ["S", "."]))
+    row, column = np.divmod(free, len(grid.rows[0]))
+    stride = int(np.sqrt(free.size / _MOST_ARROWS) * 2) + 1
+    shown = (row % stride == 0) & (column % stride == 0)
+    down, right = (0.5 * stride * np.array(grid.moves)[actions[free[shown]]]).T
+    style = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy", "width": 0.05 * stride}
+    panel.quiver(column[shown], row[shown], right, down, pivot="middle", **style)
+
+
+def _lotteries(panel: Any, mdp: MDP, values: Floats, actions: Ints) -> None:
+    """Figure 1, with the chosen action's q."""
+    n = mdp.n_states - 2
+    places = [(0.0, 1 - (s + 0.5) / n) for s in range(n)] + [(1.0, 0.75), (1.0, 0.25)]
+    arrow = {"arrowstyle": "-|>", "color": "#999999", "shrinkA": 11, "shrinkB": 22}
+    for s, name in enumerate([*range(n), "Good", "Bad"]):
+        x, y = places[s]
+        circle = {"boxstyle": "circle", "facecolor": "#e8edf2"}
+        panel.text(x, y, f"{name:^5}" if s >= n else name, ha="center", va="center", bbox=circle)
+        if s < n:
+            chance = chances_of_good(mdp, s)[actions[s]]
+            note = f"V = {values[s]:.4g}, action {actions[s]}, q = {chance:.6g}"
+            panel.text(x - 0.1, y, note, ha="right", va="center")
+            for end in places[n:]:
+                panel.annotate("", end, places[s], arrowprops=arrow)
+        else:
+            panel.text(x + 0.17, y, f"R = {int(s == n)} for ever\nV = {values[s]:.4g}", va="center")
+    panel.text(0.7, 0.86, "q")
+    panel.text(0.66, 0.11, "1 - q")
+    panel.set(xlim=(-1.05, 1.6), ylim=(0, 1))
+    panel.set_axis_off()
+
+
+def _curves(
+    top: Any, bottom: Any, layout: Line | Graph, mdp: MDP, values: Floats, actions: Ints
+) -> None:
+    # A state in which the episode is already over has nothing to show.
+    states = np.flatnonzero(~mdp.idle)
+    line = layout if isinstance(layout, Line) else Line("state")
+    style: dict[str, Any] = {
+        "marker": "o" if states.size <= 100 else ".",
+        "rasterized": states.size > 1000,
+    }
+    style["linestyle"] = "-" if isinstance(layout, Line) else ""
+    top.plot(states, values[states], color=colour(0), **style)
+    bottom.plot(states, actions[states], color=colour(1), drawstyle="steps-mid", **style)
+    top.set_ylabel("value")
+    bottom.set(xlabel=line.state_name, ylabel=line.action_name, ylim=(-0.5, mdp.n_actions - 0.5))
+    for axis, labels in (
+        (bottom.xaxis, mdp.state_labels),
+        (bottom.yaxis, line.action_names or mdp.action_labels),
+    ):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axis.set_major_formatter(
+            FuncFormatter(
+                lambda i, _, names=labels: literal(names[int(i)]) if 0 <= i < len(names) else ""
+            )
+        )

@@ -1,0 +1,72 @@
+"""Draw the pictures of the README and the gallery, and print the gallery's table of values."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from oce_envs import MDP, evaluate, solve
+from oce_envs.envs import CATALOGUE
+from oce_envs.envs.layouts import layout_of
+from oce_lab.figures.canvas import colour, panels, save
+from oce_lab.figures.solution import draw_map, draw_solution
+
+IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
+GAMMA = 0.95
+NAMES = [name for name in CATALOGUE if name != "OCE-Tabular-v0"]
+CAUTIOUS = {"OCE-RiverSwim-v0": "cvar:0.8", "OCE-GamblersRuin-v0": "cvar:0.8"}
+
+
+def draw_environment(name: str) -> None:
+    """A frame of `render`, beside the figure of `oce solve --plot`."""
+    env: Any = gym.make(name, render_mode="rgb_array")
+    env.reset(seed=0)
+    path, risk = IMAGES / f"{name}.png", CAUTIOUS.get(name, "cvar:0.2")
+    title = f"{risk}, gamma {GAMMA}"
+    draw_solution(layout_of(env), MDP.from_env(env), solve(env, risk, GAMMA), title, path)
+    frame, figure = Image.fromarray(env.render()), Image.open(path).convert("RGB")
+    figure.thumbnail((640, 400))
+    both = Image.new("RGB", (frame.width + figure.width, max(frame.height, figure.height)), "white")
+    both.paste(frame, (0, (both.height - frame.height) // 2))
+    both.paste(figure, (frame.width, (both.height - figure.height) // 2))
+    both.save(path, optimize=True)
+
+
+def draw_cliff_paths() -> None:
+    env: Any = gym.make("OCE-Cliff-v0")
+    grid = env.unwrapped.layout
+    width = len(grid.rows[0])
+    figure, axes = panels(1, 3, 3.2, 2.45)
+    levels = {"mean": "Risk-neutral", "cvar:0.2": "CVaR 0.2", "cvar:0.05": "CVaR 0.05"}
+    for i, (panel, (risk, title)) in enumerate(zip(axes, levels.items(), strict=True)):
+        best = solve(env, risk, GAMMA)
+        path = [np.array(divmod("".join(grid.rows).index("S"), width))]
+        while grid.rows[path[-1][0]][path[-1][1]] != "G":
+            path.append(path[-1] + grid.moves[best.policy[path[-1][0] * width + path[-1][1]]])
+        draw_map(panel, grid)
+        rows, columns = np.array(path).T
+        panel.plot(columns, rows, color=colour((0, 4, 1)[i]), linewidth=4, solid_capstyle="round")
+        panel.set_title(f"{title}: {len(path) - 1} steps")
+    save(figure, IMAGES / "cliff-paths.png")
+
+
+def value_rows() -> Iterator[str]:
+    for name in NAMES:
+        env = gym.make(name)
+        neutral = solve(env, "mean", GAMMA)
+        cells = [f"{neutral.start_value:.3f}"]
+        for risk in ("cvar:0.8", "cvar:0.5", "cvar:0.2"):
+            values = solve(env, risk, GAMMA), evaluate(env, neutral, risk, GAMMA)
+            cells.append("{:z.3f} ({:z.3f})".format(*(result.start_value for result in values)))
+        cells.append(f"{solve(env, 'worst-case', GAMMA).start_value:z.3f}")
+        yield f"| `{name}` | {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    for name in NAMES:
+        draw_environment(name)
+    draw_cliff_paths()
+    print(*value_rows(), sep="\n")
