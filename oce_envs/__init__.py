@@ -4,6 +4,7 @@ Importing the package registers its environments with Gymnasium.
 """
 
 from oce_envs.envs import blocks
+from oce_envs.envs.hard import hard_pair
 from oce_envs.envs.vector import make_vec
 from oce_envs.model.mdp import MDP
 from oce_envs.planning.evaluation import evaluate
@@ -23,6 +24,7 @@ from oce_envs.risk import (
 from oce_envs.sampling.function_sampler import FunctionSampler
 from oce_envs.sampling.generative_model import GenerativeModel
 from oce_envs.sampling.protocol import Counts, Sampler
+from oce_envs.theory.bounds import epsilon_bought, samples_needed
 
 __all__ = [
     "MDP",
@@ -40,8 +42,11 @@ __all__ = [
     "Solution",
     "WorstCase",
     "blocks",
+    "epsilon_bought",
     "evaluate",
+    "hard_pair",
     "make_vec",
+    "samples_needed",
     "simulate",
     "solve",
 ]

@@ -10,9 +10,13 @@ import gymnasium as gym
 from oce_envs import MDP
 
 
+def is_file(name: str) -> bool:
+    return Path(name).suffix.lower() in (".csv", ".tsv", ".txt", ".npz") or Path(name).is_file()
+
+
 def open_model(name: str, arguments: Mapping[str, Any]) -> Any:
     """An MDP for a file, and an environment for an id."""
-    if Path(name).suffix.lower() in (".csv", ".tsv", ".txt", ".npz") or Path(name).is_file():
+    if is_file(name):
         if arguments:
             raise ValueError(f"{name} is a file, and takes no arguments")
         return MDP.load(name)
@@ -26,9 +30,3 @@ def open_model(name: str, arguments: Mapping[str, Any]) -> Any:
         ) from None
     except (AssertionError, KeyError, TypeError) as error:
         raise ValueError(f"cannot make {name} with {dict(arguments)}: {error}") from None
-
-
-def open_env(name: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
-    """`open_model`, with a file as `OCE-Tabular-v0`."""
-    model = open_model(name, arguments)
-    return gym.make("OCE-Tabular-v0", model=model) if isinstance(model, MDP) else model

@@ -88,6 +88,7 @@ def hard_pair(
     risk: RiskLike, gamma: float, epsilon: float, target: str = "value"
 ) -> tuple[MDP, MDP]:
     """Two instances that differ in one pair, and that no one answer fits within epsilon."""
+    check_number("gamma", gamma, 0.5, 1, "[)")
     n_actions = 1 if target == "value" else 2
     low, high = (
         hard_family(target, 1, n_actions, raised=raised, risk=risk, gamma=gamma, epsilon=epsilon)

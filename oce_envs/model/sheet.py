@@ -279,8 +279,7 @@ def write_sheet(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         # Quoted text stays one cell in a spreadsheet that splits on semicolons too.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        file.write(",".join(columns) + "\n")
-        for row in zip(*columns.values(), strict=True):
+        for row in itertools.chain([columns], zip(*columns.values(), strict=True)):
             writer.writerow(
                 [f"'{x}" if isinstance(x, str) and _FORMULA.match(x) else x for x in row]
             )

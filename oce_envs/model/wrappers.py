@@ -1,5 +1,6 @@
 """What lies between a user's environment and its table, and whether the table still holds."""
 
+import functools
 from typing import Any
 
 import gymnasium as gym
@@ -34,7 +35,12 @@ def class_name(cls: type) -> str:
 
 def is_a(thing: Any, name: str) -> bool:
     """`isinstance`, by `class_name`."""
-    return any(class_name(cls) == name for cls in type(thing).__mro__)
+    return name in _ancestors(thing.__class__)
+
+
+@functools.lru_cache(maxsize=256)
+def _ancestors(cls: type) -> frozenset[str]:
+    return frozenset(map(class_name, cls.__mro__))
 
 
 def provider(thing: Any, method: str) -> str:

@@ -6,12 +6,22 @@ from dataclasses import dataclass
 from oce_envs.checks import check_choice, check_count, check_discount, check_number
 from oce_envs.risk import CVaR, Risk
 from oce_envs.sampling.declarations import Declarations
-from oce_envs.theory.learnability import check_learnable, effective
+from oce_envs.theory.learnability import check_learnable, effective, learnability
 
-BOUNDS = ("theorem1", "dkw", "bernstein")
+UPPER_BOUNDS = ("theorem1", "dkw", "bernstein")
 TARGETS = ("value", "policy")
-UNIT_REWARDS = Declarations((0.0, 1.0), can_terminate=False, rewards_vary=False)
-"""The paper's setting."""
+
+
+class NotApplicable(ValueError):
+    """A bound's conditions do not hold."""
+
+    def __str__(self) -> str:
+        return f"does not apply: {self.args[0]}"
+
+
+def require(holds: bool, condition: str) -> None:
+    if not holds:
+        raise NotApplicable(f"it needs {condition}")
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,8 @@ class Setting:
     delta: float
     n_states: int
     n_actions: int
-    target: str = "value"
-    declared: Declarations = UNIT_REWARDS
+    target: str
+    declared: Declarations
     max_outcomes: int | None = None
 
     def __post_init__(self) -> None:
@@ -38,12 +48,14 @@ class Setting:
 
     def log_samples(self, epsilon: float, bound: str) -> float:
         """The natural log of the samples a pair, which is finite even where they overflow."""
-        check_choice("bound", bound, BOUNDS)
+        check_learnable(self.risk, self.declared.width(self.gamma))
+        return self._log_samples(math.log(check_number("epsilon", epsilon, 0)), bound)
+
+    def _log_samples(self, log_epsilon: float, bound: str) -> float:
+        check_choice("bound", bound, UPPER_BOUNDS)
         gamma, horizon, width = self.gamma, 1 / (1 - self.gamma), self.declared.width(self.gamma)
-        log_epsilon = math.log(check_number("epsilon", epsilon, 0))
         if self.target == "policy":
             log_epsilon -= math.log(2 * horizon)
-        check_learnable(self.risk, width)
         if width == 0:
             return 0.0
         log_loss, log_slope = effective(self.risk).log_loss_and_slope(width)
@@ -56,9 +68,9 @@ class Setting:
             # The proof's grid on eta has at least one point.
             return common + 2 * log_loss + math.log(32 * (union + max(grid, 0.0)))
         if not isinstance(self.risk, CVaR):
-            raise ValueError(f"the bernstein bound is for CVaR, not {self.risk}")
-        if self.max_outcomes is None and self.declared.rewards_vary:
-            raise ValueError("where rewards vary, the bernstein bound needs max_outcomes")
+            raise NotApplicable(f"the bernstein bound is for CVaR, not {self.risk}")
+        known = self.max_outcomes is not None or not self.declared.rewards_vary
+        require(known, "max_outcomes, the most outcomes of a pair, because rewards vary")
         union += math.log(self.max_outcomes or self.n_states)
         return common + 2 * math.log(width) + math.log(32 * union / (3 * self.risk.tau))
 
@@ -68,7 +80,7 @@ class Setting:
         if log_samples > 9000:
             raise ValueError(
                 f"the bound is {format_count(log_samples)} samples a pair; "
-                "sample_bounds gives its logarithm"
+                "log=True gives its logarithm"
             )
         doublings = max(0, int(log_samples / math.log(2)) - 900)
         return max(1, math.ceil(math.exp(log_samples - doublings * math.log(2)))) << doublings
@@ -76,12 +88,13 @@ class Setting:
     def log_epsilon(self, samples: float, bound: str) -> float:
         """The inverse of `log_samples`, as a natural log."""
         goal, log_epsilon = math.log(check_number("samples", samples, 1, ends="[)")), 0.0
-        if self.declared.width(self.gamma) == 0:
+        width = self.declared.width(self.gamma)
+        require(learnability(self.risk, width).learnable, "a measure that can be learned")
+        if width == 0:
             return -math.inf
         # N is 1/epsilon^2 times a slowly changing factor, so this iteration contracts.
         for _ in range(200):
-            inside = min(max(log_epsilon, -700.0), 700.0)
-            log_epsilon = inside + (self.log_samples(math.exp(inside), bound) - goal) / 2
+            log_epsilon += (self._log_samples(log_epsilon, bound) - goal) / 2
         return log_epsilon
 
 

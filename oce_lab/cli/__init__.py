@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from oce_lab.cli import compare, envs, evaluate, learn, solve
+from oce_lab.cli import bounds, compare, envs, evaluate, learn, solve, study
 from oce_lab.cli.output import progress_bar
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _module in (solve, evaluate, learn, compare, envs):
+for _module in (solve, evaluate, learn, compare, bounds, study, envs):
     app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 

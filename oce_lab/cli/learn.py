@@ -38,7 +38,7 @@ def command(
         delta=delta,
         target=target,
         bound=bound,
-        max_outcomes=int(mdp.sizes.max()) if mdp.rewards_vary else None,
+        max_outcomes=options.max_outcomes(mdp),
         iterations=iterations,
     )
     if save:

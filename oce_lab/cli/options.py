@@ -52,6 +52,11 @@ def load(model: str, settings: list[str] | None, start: str | None) -> tuple[Any
     return source, mdp
 
 
+def max_outcomes(mdp: MDP) -> int | None:
+    """K of the bernstein bound, which is S by default where rewards do not vary."""
+    return int(mdp.sizes.max()) if mdp.rewards_vary else None
+
+
 def _parse_setting(setting: str) -> tuple[str, Any]:
     name, equals, text = setting.partition("=")
     if not equals:

@@ -26,7 +26,12 @@ def _single_rate(env: gym.Env[Any, Any]) -> float:
 def _batch_rate(envs: gym.vector.VectorEnv[Any, Any, Any], steps: int) -> float:
     actions = np.random.default_rng(0).integers(2, size=(steps, envs.num_envs))
     envs.reset(seed=0)
-    return actions.size / best_time(lambda: next(envs.step(row) for row in actions))[0]
+
+    def play() -> None:
+        for row in actions:
+            envs.step(row)
+
+    return actions.size / best_time(play)[0]
 
 
 def run(quick: bool) -> None:

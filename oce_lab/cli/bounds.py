@@ -1,0 +1,80 @@
+"""`oce bounds`."""
+
+import dataclasses
+import math
+from typing import Annotated, Any
+
+import typer
+
+from oce_envs import OCE
+from oce_envs.sampling.declarations import Declarations
+from oce_envs.theory.bounds import all_bounds, make_setting
+from oce_envs.theory.learnability import learnability
+from oce_envs.theory.upper_bounds import UPPER_BOUNDS, NotApplicable, Setting, format_count
+from oce_lab.cli import options, output
+from oce_lab.plugins import import_path
+
+
+def command(
+    gamma: options.Gamma,
+    model: Annotated[
+        str | None, typer.Argument(help="Take the sizes and the rewards from this id or file.")
+    ] = None,
+    risk: Annotated[str | None, typer.Option(help="A measure, such as cvar:0.1.")] = None,
+    utility: Annotated[
+        str | None, typer.Option(help="Or your own utility, as MODULE:FUNCTION.")
+    ] = None,
+    epsilon: Annotated[float | None, typer.Option(help="The accuracy to reach.")] = None,
+    samples: Annotated[
+        float | None, typer.Option(help="Or samples a pair, to find their epsilon.")
+    ] = None,
+    delta: Annotated[float, typer.Option(help="The chance of failure.")] = 0.05,
+    n_states: Annotated[int | None, typer.Option("--states", "--n-states")] = None,
+    n_actions: Annotated[int | None, typer.Option("--actions", "--n-actions")] = None,
+    target: options.Target = "value",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show how many samples are enough and how many are needed, or what a budget buys."""
+    measure = OCE(import_path(utility)) if utility and risk is None else risk
+    if measure is None or (risk and utility):
+        raise ValueError("give either --risk or --utility")
+    if (epsilon is None) == (samples is None):
+        raise ValueError("give either --epsilon or --samples")
+    if model is not None and n_states is None and n_actions is None:
+        mdp = options.load(model, settings, None)[1]
+        setting = dataclasses.replace(
+            make_setting(measure, gamma, delta, mdp.n_states, mdp.n_actions, target=target),
+            declared=Declarations(mdp.reward_bounds, mdp.can_terminate, mdp.rewards_vary),
+            max_outcomes=options.max_outcomes(mdp),
+        )
+    elif model is None and n_states is not None and n_actions is not None:
+        setting = make_setting(measure, gamma, delta, n_states, n_actions, target=target)
+    else:
+        raise ValueError("give either a model, or --states and --actions")
+
+    verdict = learnability(setting.risk, setting.declared.width(gamma))
+    if epsilon is not None:
+        found = [vars(bound) for bound in all_bounds(setting, epsilon)]
+    else:
+        found = [_inverse(setting, samples or 0, name) for name in UPPER_BOUNDS]
+    if as_json:
+        return output.print_json(verdict._asdict() | {"bounds": found})
+    output.print_text(
+        f"{setting.risk} {'can' if verdict.learnable else 'cannot'} be learned: {verdict.reason}."
+    )
+    key, title = (
+        ("log10_epsilon", "epsilon") if epsilon is None else ("log10_samples", "samples a pair")
+    )
+    rows = [(b["name"], b["side"], b["note"] or format_count(b[key] * math.log(10))) for b in found]
+    output.print_table(("bound", "side", title), rows)
+
+
+def _inverse(setting: Setting, samples: float, name: str) -> dict[str, Any]:
+    row = {"name": name, "side": "upper", "epsilon": None, "log10_epsilon": None, "note": ""}
+    try:
+        log_epsilon = setting.log_epsilon(samples, name)
+    except NotApplicable as error:
+        return row | {"note": str(error)}
+    epsilon = math.exp(log_epsilon) if log_epsilon < 709 else None
+    return row | {"epsilon": epsilon, "log10_epsilon": log_epsilon / math.log(10)}

@@ -1,0 +1,69 @@
+"""`oce study`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oce_lab.cli import options, output
+
+_COLUMNS = {
+    "threshold": ("environment", "agent", "risk", "x", "samples", "samples_low", "samples_high"),
+}
+
+
+def command(
+    out: Annotated[
+        Path, typer.Option(help="The folder of results. A stopped study resumes there.")
+    ],
+    name: Annotated[
+        str | None,
+        typer.Argument(help="A TOML file, or epsilon, size, horizon, tau, policy or impossible."),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Use the spec's smaller version.")] = False,
+    seed: options.Seed = None,
+    jobs: Annotated[int | None, typer.Option(help="Processes; by default, one a core.")] = None,
+    scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
+    again: Annotated[bool, typer.Option("--redraw", help="Only draw the figures again.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a study, and write its tables and figures."""
+    from oce_lab.studies.runner import redraw, run_study
+
+    if again:
+        summary = redraw(out)
+    elif name is None:
+        raise ValueError("name a study, or give --redraw")
+    else:
+        try:
+            summary = run_study(name, out, quick=quick, seed=seed, jobs=jobs, scheduler=scheduler)
+        except KeyboardInterrupt:
+            raise InterruptedError("stopped; the same command resumes the study") from None
+    if as_json:
+        output.print_json(summary)
+    else:
+        print_summary(summary)
+        output.print_text(f"{summary['trials']:,} trials. The tables and figures are in {out}.")
+    if errors := summary["errors"]:
+        raise ValueError(
+            f"{sum(error['trials'] for error in errors)} trials raised, and are not counted; "
+            f"summary.json lists them. {errors[0]['agent']}: {errors[0]['error']}"
+        )
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    def show(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> None:
+        header = [summary["x"] if c == "x" else c.replace("_", " ") for c in columns]
+        output.print_table(header, ([_brief(row[c]) for c in columns] for row in rows))
+
+    show(summary["results"], _COLUMNS[summary["measure"]])
+    if summary.get("fits"):
+        show(summary["fits"], ("environment", "agent", "series", "slope", "slope_interval"))
+
+
+def _brief(value: Any) -> Any:
+    if isinstance(value, list):
+        return " to ".join(map(_brief, value))
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return f"{value:.4g}"
+    return "-" if value is None else value

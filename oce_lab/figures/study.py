@@ -1,0 +1,95 @@
+"""A study's figure, from its summary alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from oce_envs.storage import PathLike
+from oce_lab.figures.canvas import colour, literal, panels, save
+
+Rows = list[dict[str, Any]]
+
+_AXES = {"horizon": "H = 1/(1 - gamma)", "rarity": "1/(1 - p)", "pairs": "states x actions"}
+_BOUNDS = {
+    "theorem1": ("Theorem 1 (upper)", colour(1), "-"),
+    "dkw": ("DKW (upper)", colour(1), "--"),
+    "bernstein": ("Bernstein (upper)", colour(1), ":"),
+    "two-point": ("two-point (lower)", colour(2), "-"),
+    "paper-lower": ("the paper's lower bound", colour(2), ":"),
+    "impossibility": ("Theorem 2 (lower)", colour(2), "--"),
+}
+
+
+def draw_study(summary: dict[str, Any], paths: Sequence[PathLike]) -> None:
+    figure = _DRAWINGS[summary["measure"]](summary)
+    figure.suptitle(literal(summary["title"]))
+    legend: dict[str, Any] = {}
+    for panel in figure.axes:
+        handles, names = panel.get_legend_handles_labels()
+        legend |= dict(zip(names, handles, strict=True))
+    if legend:
+        figure.legend(
+            [*legend.values()], [*legend], loc="outside lower center", ncols=3, frameon=False
+        )
+    for path in paths:
+        save(figure, path)
+
+
+def _grouped(rows: Rows, *names: str) -> dict[tuple[Any, ...], Rows]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[name] for name in names)].append(row)
+    return groups
+
+
+def _column(rows: Rows, name: str) -> Any:
+    return np.array([row[name] for row in rows], float)
+
+
+def _tiles(count: int) -> tuple[Figure, Any]:
+    columns = 2 if count == 4 else min(count, 3)
+    rows = -(-count // columns)
+    figure, axes = panels(rows, columns, 7 if count == 1 else 4.2, 3.2 + 1.2 / rows)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
+def _threshold(summary: dict[str, Any]) -> Figure:
+    keys = "environment", "target", "series"
+    groups, fits = _grouped(summary["results"], *keys), _grouped(summary["fits"], *keys, "agent")
+    figure, axes = _tiles(len(groups))
+    for panel, (key, rows) in zip(axes, groups.items(), strict=True):
+        title = f"{key[0]}, {key[2]}"
+        for i, ((agent,), mine) in enumerate(_grouped(rows, "agent").items()):
+            mine.sort(key=lambda row: row["x"] or 0)
+            x, y = np.nan_to_num(_column(mine, "x"), nan=1), _column(mine, "samples")
+            shade = colour(3 * i)
+            panel.plot(x, y, "o-", color=shade, zorder=3, label=literal(f"{agent}, measured"))
+            panel.vlines(
+                x, _column(mine, "samples_low"), _column(mine, "samples_high"), shade, zorder=3
+            )
+            for fit in fits.get((*key, agent), []):
+                title += "" if fit["slope"] is None else f"\nslope {fit['slope']:.2f}"
+                title += (
+                    " ({:.2f} to {:.2f})".format(*fit["slope_interval"])
+                    if fit["slope_interval"]
+                    else ""
+                )
+        for name, (label, shade, dashes) in _BOUNDS.items():
+            if not np.isnan(bound := _column(mine, name)).all():
+                panel.plot(
+                    x, bound, dashes, color=shade, marker="." if x.size == 1 else "", label=label
+                )
+        panel.set(xscale="log", yscale="log", ylabel=summary["y"])
+        if np.ptp(np.log10(x)) > 2:
+            panel.minorticks_off()
+        panel.set_xlabel(literal(_AXES.get(summary["x"], summary["x"])))
+        panel.set_title(literal(title), fontsize=10)
+    return figure
+
+
+_DRAWINGS: dict[str, Callable[[dict[str, Any]], Figure]] = {"threshold": _threshold}

@@ -1,0 +1,1 @@
+"""Studies: experiments that are data, and that resume, repeat and scale out."""

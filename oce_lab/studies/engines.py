@@ -1,0 +1,42 @@
+"""Where batches run. An engine yields their outcomes as they finish, in any order."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from oce_envs.checks import check_count
+from oce_lab.studies.trials import Batch, Outcomes, describe, run_batch
+
+Engine = Callable[[list[Batch]], Iterator[Outcomes]]
+
+
+@contextmanager
+def open_engine(jobs: int | None, scheduler: str | None) -> Iterator[Engine]:
+    """A Dask cluster if there is a `scheduler`, or else `jobs` processes, by default one a core."""
+    if scheduler is None:
+        import joblib
+
+        n_jobs = -1 if jobs in (None, -1) else check_count("jobs", jobs)
+        parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
+        yield lambda batches: parallel(map(joblib.delayed(run_batch), batches))
+        return
+    try:
+        import distributed
+    except ImportError:
+        raise ValueError("--scheduler needs the extra oce-envs[dask]") from None
+    with distributed.Client(scheduler, timeout=15, set_as_default=False) as client:
+        yield lambda batches: _on_cluster(client, batches)
+
+
+def _on_cluster(client: Any, batches: list[Batch]) -> Iterator[Outcomes]:
+    """Dask runs a lost worker's batches again elsewhere."""
+    import distributed
+
+    waiting = {client.submit(run_batch, batch, pure=False): batch for batch in batches}
+    for future in distributed.as_completed(list(waiting), loop=client.loop):
+        batch = waiting.pop(future)
+        try:
+            outcomes: Outcomes = future.result()
+        except Exception as error:
+            outcomes = [(trial, describe(error)) for trial in batch.trials]
+        yield outcomes

@@ -1,0 +1,171 @@
+"""From a spec to its points. Everything that can be refused is refused here, before any work."""
+
+import hashlib
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from oce_envs import MDP
+from oce_envs.checks import check_discount, check_number
+from oce_envs.risk import as_risk
+from oce_lab.models import is_file, open_model
+from oce_lab.studies.agents import Learner
+from oce_lab.studies.spec import EnvironmentSpec, Spec
+
+_BUILT_IN = ("gamma", "epsilon", "delta", "horizon", "total_timesteps")
+_MAX_POINTS = 100_000
+
+
+@dataclass(frozen=True)
+class Instance:
+    """An environment that a worker can make. A file travels as its MDP, so no folder is shared."""
+
+    id: str
+    arguments: dict[str, Any]
+    digest: str = ""
+    model: MDP | None = None
+
+    def make(self) -> Any:
+        if self.model is not None:
+            return gym.make("OCE-Tabular-v0", model=self.model)
+        return open_model(self.id, self.arguments)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One environment, agent and risk, at one value of the grid."""
+
+    environment: str
+    instances: tuple[Instance, ...]
+    learner: Learner
+    series: str
+    """The risk as the spec writes it, before the grid's value is put in."""
+    risk: str
+    target: str
+    x: float | None
+    gamma: float
+    epsilon: float
+    delta: float
+
+    def labels(self, variable: str) -> dict[str, Any]:
+        """The columns that say which point a row belongs to."""
+        names = {"environment": self.environment, "agent": self.learner.name, "risk": self.risk}
+        setting = {"gamma": self.gamma, "epsilon": self.epsilon, "delta": self.delta}
+        return names | {"target": self.target} | setting | ({variable: self.x} if variable else {})
+
+    def seed(self, study_seed: int, instance: int, budget: int, repeat: int) -> int:
+        """A trial's seed follows from what it is, not from its place in the spec or the queue."""
+        env, learner = self.instances[instance], self.learner
+        identity = [
+            study_seed,
+            env.digest or env.id,
+            env.arguments,
+            learner.path,
+            learner.arguments,
+        ]
+        identity += [self.risk, self.target, self.gamma, self.epsilon, self.delta, budget, repeat]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).digest()
+        return int.from_bytes(digest[:4])  # Stable-Baselines3 takes no more than 32 bits.
+
+
+def expand(spec: Spec, folder: Path) -> list[Point]:
+    """Files and modules are looked for in `folder`, beside the spec."""
+    variable, values = next(iter(spec.grid.items()), ("", [None]))
+    _check_grid(spec, variable, values)
+    learners = [Learner.of(agent, str(folder.resolve())) for agent in spec.agents]
+    _check_distinct("agents", [learner.name for learner in learners])
+    _check_distinct("environments", [(e.name or e.id, e.target) for e in spec.environments])
+    points = []
+    for environment in spec.environments:
+        risks = environment.risks or spec.risks
+        _check_distinct("risks", risks)
+        for series, x in itertools.product(risks, values):
+            try:
+                setting = _setting(spec, environment, series, x)
+                instances = _instances(environment, setting, folder)
+            except ValueError as error:
+                at = f", at grid.{variable} = {x}" if variable else ""
+                raise ValueError(f"{environment.id} under {series}{at}: {error}") from None
+            numbers = setting["gamma"], setting["epsilon"], setting["delta"]
+            name = environment.name or environment.id
+            points += [
+                Point(
+                    name,
+                    instances,
+                    learner,
+                    series,
+                    setting["risk"],
+                    environment.target,
+                    x,
+                    *numbers,
+                )
+                for learner in learners
+            ]
+    return points
+
+
+def _check_grid(spec: Spec, variable: str, values: list[Any]) -> None:
+    _check_distinct(f"grid.{variable}", values)
+    if len(values) * len(spec.environments) * len(spec.agents) * len(spec.risks) > _MAX_POINTS:
+        raise ValueError(f"the study is past the limit of {_MAX_POINTS:,} points")
+    placeholder = "{p}" if variable == "rarity" else f"{{{variable}}}"
+    if variable and variable not in _BUILT_IN and placeholder not in spec.model_dump_json():
+        raise ValueError(
+            f"grid.{variable}: it is not one of {', '.join(_BUILT_IN)}, and no risk or argument "
+            f"has {placeholder}"
+        )
+
+
+def _check_distinct(key: str, entries: list[Any]) -> None:
+    if len(set(entries)) < len(entries):
+        raise ValueError(f"{key}: an entry is repeated; remove it, or give it its own name")
+
+
+def _setting(spec: Spec, environment: EnvironmentSpec, series: str, x: Any) -> dict[str, Any]:
+    epsilon = environment.epsilon or spec.epsilon
+    setting: dict[str, Any] = {"gamma": spec.gamma, "epsilon": epsilon, "delta": spec.delta}
+    setting[spec.variable] = x
+    if spec.variable in ("horizon", "rarity"):
+        setting["gamma" if spec.variable == "horizon" else "p"] = 1 - 1 / check_number(
+            spec.variable, x, 1
+        )
+    check_discount(setting["gamma"])
+    check_number("epsilon", setting["epsilon"], 0)
+    check_number("delta", setting["delta"], 0, 1)
+    return setting | {"risk": str(as_risk(_fill(series, setting)))}
+
+
+def _fill(value: Any, setting: dict[str, Any]) -> Any:
+    """Put the setting's values in place of {name}. A lone placeholder keeps its value's type."""
+    if not isinstance(value, str):
+        return value
+    for name, given in setting.items():
+        if value == f"{{{name}}}":
+            return given
+        value = value.replace(f"{{{name}}}", str(given))
+    return value
+
+
+def _instances(
+    environment: EnvironmentSpec, setting: dict[str, Any], folder: Path
+) -> tuple[Instance, ...]:
+    tuning = {name: setting[name] for name in ("risk", "gamma", "epsilon") if environment.tuned}
+    instances = []
+    for own in environment.instances:
+        given = environment.arguments | own
+        arguments = tuning | {name: _fill(value, setting) for name, value in given.items()}
+        path = str(folder / environment.id)
+        if environment.id == "OCE-Tabular-v0":
+            raise ValueError("give the model's file as the id")
+        if is_file(path):
+            model = open_model(path, arguments)
+            digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()
+            instances.append(Instance(environment.id, {}, digest, model))
+        else:
+            instances.append(Instance(environment.id, arguments))
+        MDP.from_env(instances[-1].make())
+    return tuple(instances)

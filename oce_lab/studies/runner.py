@@ -1,0 +1,127 @@
+"""Running a study to its end, from wherever it stopped."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from oce_envs import progress
+from oce_envs.model.sheet import write_sheet
+from oce_envs.storage import PathLike, replacing
+from oce_lab.studies.engines import Engine, open_engine
+from oce_lab.studies.points import Point, expand
+from oce_lab.studies.spec import find_spec, read_spec
+from oce_lab.studies.store import Store, read_json, write_json
+from oce_lab.studies.threshold import Threshold
+from oce_lab.studies.trials import Batch, Cells, Measure, Result, Trial
+
+_MEASURES: dict[str, type[Measure]] = {"threshold": Threshold}
+
+
+def run_study(
+    study: PathLike,
+    out: PathLike,
+    *,
+    quick: bool = False,
+    seed: int | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """Run a shipped study or a TOML file into the folder `out`, and return its summary."""
+    path, folder = find_spec(str(study)), Path(out)
+    spec = read_spec(path, quick, **({} if seed is None else {"seed": seed}))
+    measure, points = _MEASURES[spec.measure](spec), expand(spec, path.parent)
+    measure.check(points)
+    files = {i.id: i.digest for point in points for i in point.instances if i.digest}
+    identity = {"spec": spec.model_dump(mode="json"), "files": files}
+    with open_engine(jobs, scheduler) as engine, closing(Store(folder, identity)) as store:
+        results, errors = _work(measure, points, store, engine)
+
+    labels = [point.labels(spec.variable) for point in points]
+    failures = Counter(
+        (*list(labels[trial.point].values())[:3], text) for trial, text in errors.items()
+    )
+    keys = "environment", "agent", "risk", "error", "trials"
+    summary = {
+        "title": spec.title or path.stem,
+        "measure": spec.measure,
+        **measure.summarise(points, _by_point(results, len(points))),
+        "trials": len(results),
+        "errors": [dict(zip(keys, (*key, n), strict=True)) for key, n in sorted(failures.items())],
+    }
+    rows = [
+        labels[t.point] | dict(zip(t._fields[1:], t[1:], strict=True)) | results[t]
+        for t in sorted(results)
+    ]
+    _write_rows(folder / "trials.csv", rows)
+    _write_rows(folder / "results.csv", summary["results"])
+    write_json(folder / "summary.json", summary)
+    return redraw(folder)
+
+
+def redraw(out: PathLike) -> dict[str, Any]:
+    """Draw the figures from the folder's summary alone, and return the summary."""
+    from oce_lab.figures.study import draw_study
+
+    summary = read_json(Path(out, "summary.json"))
+    draw_study(summary, [Path(out, "figure.png"), Path(out, "figure.svg")])
+    return summary
+
+
+def _work(
+    measure: Measure, points: list[Point], store: Store, engine: Engine
+) -> tuple[dict[Trial, Result], dict[Trial, str]]:
+    """Run rounds until no point needs more. Return the results and the errors.
+
+    A stored result counts only once a round asks for it. So a resumed run takes the same path as
+    one that was never stopped.
+    """
+    stored, results, errors = store.results(), dict[Trial, Result](), dict[Trial, str]()
+    asked: set[tuple[int, int]] = set()
+    while True:
+        cells = _by_point(results, len(points))
+        needed = {
+            (i, b) for i, point in enumerate(points) for b in measure.budgets(point, cells[i])
+        }
+        if needed <= asked:
+            return results, errors
+        groups = [
+            [Trial(i, instance, budget, repeat) for repeat in range(measure.spec.seeds)]
+            for i, budget in sorted(needed - asked)
+            for instance in range(len(points[i].instances))
+        ]
+        asked |= needed
+        results |= {t: stored[t] for group in groups for t in group if t in stored}
+        batches = list(
+            _batches(measure, points, ([t for t in g if t not in stored] for g in groups))
+        )
+        for done, outcomes in enumerate(engine(batches) if batches else (), 1):
+            store.add(outcomes)
+            for trial, outcome in outcomes:
+                if isinstance(outcome, str):
+                    errors[trial] = outcome
+                else:
+                    results[trial] = outcome
+            progress.report(f"{len(results):,} trials; this round", done / len(batches))
+
+
+def _batches(
+    measure: Measure, points: list[Point], groups: Iterable[list[Trial]]
+) -> Iterator[Batch]:
+    for group in groups:
+        for first in range(0, len(group), measure.batch_size):
+            yield Batch(measure, points[group[0].point], group[first : first + measure.batch_size])
+
+
+def _by_point(results: dict[Trial, Result], n_points: int) -> list[Cells]:
+    cells: list[dict[tuple[int, int], list[Result]]] = [defaultdict(list) for _ in range(n_points)]
+    for trial in sorted(results):
+        cells[trial.point][trial.instance, trial.budget].append(results[trial])
+    return [dict(cell) for cell in cells]
+
+
+def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+    names = dict.fromkeys(name for row in rows for name in row)
+    with replacing(path) as scratch:
+        write_sheet(scratch, {name: [row.get(name) for row in rows] for name in names})

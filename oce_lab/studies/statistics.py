@@ -1,0 +1,17 @@
+"""Confidence intervals, all at 95%."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import betaincinv
+
+from oce_envs.arrays import Floats
+
+TAIL = 0.025
+
+
+def proportion_interval(hits: Any, trials: Any) -> tuple[Floats, Floats]:
+    """Clopper and Pearson's exact interval, elementwise."""
+    low = np.where(hits > 0, betaincinv(np.maximum(hits, 1), trials - hits + 1, TAIL), 0.0)
+    misses = trials - hits
+    return low, np.where(misses > 0, betaincinv(hits + 1, np.maximum(misses, 1), 1 - TAIL), 1.0)

@@ -1,0 +1,98 @@
+"""The unit of work, and what every kind of study must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from oce_envs import MDP, Risk, Solution, progress, solve
+from oce_envs.risk import as_risk
+from oce_lab.studies.points import Point
+from oce_lab.studies.spec import Spec
+
+Result = dict[str, Any]
+Cells = Mapping[tuple[int, int], list[Result]]
+"""A point's results, by instance and budget."""
+
+
+class Trial(NamedTuple):
+    """A trial's place in its study."""
+
+    point: int
+    instance: int
+    budget: int
+    repeat: int
+
+
+class Arena(NamedTuple):
+    """What the trials of one batch share."""
+
+    point: Point
+    env: Any
+    mdp: MDP
+    risk: Risk
+    optimum: Solution
+
+
+class Measure(ABC):
+    """A kind of study: what one trial does, which are needed, and what they add up to."""
+
+    batch_size: ClassVar[int] = 1
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def check(self, points: list[Point]) -> None:
+        """Refuse a spec that this measure cannot run."""
+
+    @abstractmethod
+    def budgets(self, point: Point, cells: Cells) -> Iterable[int]:
+        """The budgets that the point needs, given the results so far."""
+
+    @abstractmethod
+    def trial(self, arena: Arena, budget: int, seed: int) -> Result: ...
+
+    @abstractmethod
+    def summarise(self, points: list[Point], cells: list[Cells]) -> dict[str, Any]:
+        """JSON, with a table under "results", from which the figure is drawn."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Trials of one point, instance and budget, which travel to a worker together."""
+
+    measure: Measure
+    point: Point
+    trials: list[Trial]
+
+    def seed(self, trial: Trial) -> int:
+        return self.point.seed(self.measure.spec.seed, *trial[1:])
+
+
+Outcomes = list[tuple[Trial, Result | str]]
+"""A result for each trial, or the text of the error that it raised."""
+
+
+def run_batch(batch: Batch) -> Outcomes:
+    point, outcomes, arena = batch.point, Outcomes(), None
+    with progress.listening(None):
+        for trial in batch.trials:
+            try:
+                if arena is None:
+                    env, risk = point.instances[trial.instance].make(), as_risk(point.risk)
+                    mdp = MDP.from_env(env)
+                    arena = Arena(point, env, mdp, risk, solve(mdp, risk, point.gamma, threads=1))
+                seed = batch.seed(trial)
+                arena.env.reset(seed=seed)
+                arena.env.action_space.seed(seed)
+                outcomes.append(
+                    (trial, {"seed": seed} | batch.measure.trial(arena, trial.budget, seed))
+                )
+            except Exception as error:
+                outcomes.append((trial, describe(error)))
+    return outcomes
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,209 @@
+import csv
+import json
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+from oce_envs import blocks
+from oce_lab.studies.points import expand
+from oce_lab.studies.runner import run_study
+from oce_lab.studies.spec import SHIPPED, read_spec, shipped_names
+
+BIN = Path(sys.executable).parent
+SPEC = """
+risks = ["mean"]
+gamma = 0.5
+delta = 0.2
+seeds = 30
+levels_per_doubling = 2
+environments = ["coin.csv"]
+grid.epsilon = [0.1, 0.02]
+"""
+
+
+@pytest.fixture
+def spec(tmp_path):
+    blocks.lotteries([[0.5]]).save(tmp_path / "coin.csv")
+    (tmp_path / "study.toml").write_text(SPEC)
+    return tmp_path / "study.toml"
+
+
+def tables(folder):
+    return [(folder / name).read_text() for name in ("trials.csv", "results.csv", "summary.json")]
+
+
+def finished(folder):
+    try:
+        with closing(
+            sqlite3.connect(f"file:{folder / 'trials.sqlite'}?mode=rw", uri=True)
+        ) as database:
+            return database.execute("SELECT count(*) FROM trials").fetchone()[0]
+    except sqlite3.OperationalError:
+        return 0
+
+
+def start_until_under_way(spec, out, *options):
+    process = subprocess.Popen(
+        [BIN / "oce", "study", spec, "--out", out, *options], stderr=subprocess.PIPE, text=True
+    )
+    while not finished(out):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.01)
+    return process
+
+
+@pytest.mark.parametrize(("name", "expected"), [("epsilon", -2), ("tau", -1)])
+def test_the_quick_slopes(oce, tmp_path, name, expected):
+    summary = json.loads(oce("study", name, "--quick", "--out", tmp_path, "--json")[1])
+    assert summary["slope"] == pytest.approx(expected, abs=0.25)
+    assert summary["slope_interval"][0] < summary["slope_interval"][1]
+    assert all(row["two-point"] < row["samples_high"] < row["dkw"] for row in summary["results"])
+
+
+@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("quick", [False, True])
+def test_every_shipped_spec_expands(name, quick):
+    assert expand(read_spec(SHIPPED / f"{name}.toml", quick), SHIPPED)
+
+
+def test_the_interval_holds_the_exact_threshold(spec, tmp_path):
+    spec.write_text(SPEC.replace("seeds = 30", "seeds = 300").replace("0.1, 0.02", "0.02"))
+    (row,) = run_study(spec, tmp_path / "out", jobs=1)["results"]
+    n = np.arange(1, 5000)
+    failure = 2 * binom.sf(n * 0.52, n, 0.5)  # Here Q is the frequency of Good.
+    exact = n[failure > 0.2].max() + 1
+    assert row["samples_low"] <= exact <= row["samples_high"]
+    assert abs(np.log2(row["samples"] / exact)) <= 0.5  # One level.
+
+
+def test_a_lucky_single_sample_and_a_lucky_instance_do_not_count(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        'risks = ["cvar:0.1"]\nseeds = 100\nmax_samples = 1_000_000\n[[environments]]\n'
+        'id = "OCE-ImpossibleValue-v0"\ninstances = [{instance = 1}, {instance = 0, p = 0.999}]'
+    )
+    assert run_study(tmp_path / "s.toml", tmp_path / "out", jobs=1)["results"][0]["samples"] > 1000
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_study_resumes_to_the_same_results(spec, tmp_path, stop):
+    out = tmp_path / "stopped"
+    with start_until_under_way(spec, out, "--jobs", "1") as process:
+        process.send_signal(stop)
+        assert "Traceback" not in process.stderr.read()
+    assert not (out / "summary.json").exists()
+    before = finished(out)
+    summary = run_study(spec, out, jobs=2)
+    assert 0 < before < finished(out) == summary["trials"]
+    run_study(spec, tmp_path / "whole", jobs=1)
+    assert tables(out) == tables(tmp_path / "whole")
+
+
+def test_dask_gives_the_same_results_though_a_worker_dies(spec, tmp_path):
+    import distributed
+
+    spec.write_text(SPEC.replace("seeds = 30", "seeds = 150"))
+    processes, contact = [], tmp_path / "scheduler.json"
+
+    def launch(*words):
+        home = tmp_path / f"home{len(processes)}"
+        home.mkdir()
+        command = [
+            BIN / "dask",
+            *words,
+            "--host",
+            "127.0.0.1",
+            "--no-dashboard",
+            "--dashboard-address",
+            "127.0.0.1:0",
+        ]
+        processes.append(subprocess.Popen(command, cwd=home, stderr=subprocess.DEVNULL))
+
+    try:
+        launch("scheduler", "--port", "0", "--scheduler-file", contact)
+        with distributed.Client(scheduler_file=contact) as client:
+            address = client.scheduler.address
+            for _ in range(2):
+                launch("worker", address, "--nthreads", "1", "--no-nanny")
+            client.wait_for_workers(2, timeout=120)
+        with start_until_under_way(spec, tmp_path / "dask", "--scheduler", address) as study:
+            (tmp_path / "coin.csv").rename(tmp_path / "hidden")  # So no worker can be reading it.
+            processes[1].kill()
+            assert study.poll() is None
+            assert study.wait(300) == 0, study.stderr.read()
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    (tmp_path / "hidden").rename(tmp_path / "coin.csv")
+    run_study(spec, tmp_path / "local", jobs=1)
+    assert tables(tmp_path / "dask") == tables(tmp_path / "local")
+
+
+def test_another_specs_folder_is_refused_and_figures_are_redrawn(spec, tmp_path, oce):
+    out = tmp_path / "out"
+    run_study(spec, out, jobs=1)
+    kept = tables(out)
+    with pytest.raises(ValueError, match="another spec, which differs in seed"):
+        run_study(spec, out, seed=1)
+    blocks.lotteries([[0.6]]).save(tmp_path / "coin.csv")
+    with pytest.raises(ValueError, match="model files"):
+        run_study(spec, out)
+    assert tables(out) == kept
+    assert "numpy" in json.loads((out / "spec.json").read_text())["versions"][0]
+
+    (tmp_path / "copy").mkdir()
+    shutil.copy(out / "summary.json", tmp_path / "copy")
+    with pytest.raises(ValueError, match="not this study's"):
+        run_study(spec, tmp_path / "copy")
+    assert oce("study", "--redraw", "--out", tmp_path / "copy")[0] == 0
+    assert (tmp_path / "copy" / "figure.png").read_bytes() == (out / "figure.png").read_bytes()
+
+
+def test_a_trial_that_raises_is_reported_and_not_counted(spec, tmp_path, oce):
+    (tmp_path / "moody.py").write_text(
+        "from oce_agents import MBOCEVI\n"
+        "def agent(env, risk, gamma, seed):\n"
+        "    assert seed % 5, 'not today'\n"
+        "    return MBOCEVI(env, risk, gamma, seed)\n"
+    )
+    spec.write_text('agents = [{id = "moody:agent", name = "=cmd"}]' + SPEC)
+    status, _, errors = oce("study", spec, "--out", tmp_path / "out", "--jobs", 1)
+    assert (status, "not today" in errors) == (1, True)
+    rows = list(csv.DictReader((tmp_path / "out" / "trials.csv").read_text().splitlines()))
+    assert {row["agent"] for row in rows} == {"'=cmd"}
+    assert all(int(row["seed"]) % 5 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seeds", "seedz", "seedz: unknown key; did you mean.* seeds"),
+        ("grid.epsilon", "grid.epsilom", "grid.epsilom"),
+        ("0.1, 0.02", "0.1, -1", "grid.epsilon = -1"),
+        ("0.1, 0.02", "", "grid.epsilon"),
+        ("0.1, 0.02", "0.1, 0.1", "repeated"),
+        ('"mean"', '"cvar"', "cvar:TAU"),
+        ('"coin.csv"', '{id = "OCE-Cliff-v0", arguments = {slop = 1}}', "slop"),
+        (
+            '"coin.csv"',
+            '{id = "OCE-HardValue-v0", tuned = true, arguments = {p = 0.5}}',
+            "only one of",
+        ),
+        ("seeds = 30", 'seeds = 30\nagents = ["nowhere:Agent"]', "cannot import"),
+        ("seeds = 30", "seeds = ", "not TOML"),
+    ],
+)
+def test_a_bad_spec_is_refused_before_any_work(spec, tmp_path, old, new, message):
+    spec.write_text(SPEC.replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        run_study(spec, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
