@@ -25,11 +25,14 @@ from oce_envs.sampling.function_sampler import FunctionSampler
 from oce_envs.sampling.generative_model import GenerativeModel
 from oce_envs.sampling.protocol import Counts, Sampler
 from oce_envs.theory.bounds import epsilon_bought, samples_needed
+from oce_envs.theory.campaign import TargetNotMet
+from oce_envs.theory.certificate import Certificate, certify
 
 __all__ = [
     "MDP",
     "OCE",
     "CVaR",
+    "Certificate",
     "Counts",
     "Entropic",
     "FunctionSampler",
@@ -40,8 +43,10 @@ __all__ = [
     "Risk",
     "Sampler",
     "Solution",
+    "TargetNotMet",
     "WorstCase",
     "blocks",
+    "certify",
     "epsilon_bought",
     "evaluate",
     "hard_pair",

@@ -9,6 +9,7 @@ import numpy as np
 
 from oce_agents import Agent
 from oce_envs import MDP
+from oce_envs.arrays import Floats
 from oce_envs.storage import existing_file
 
 HELP = (
@@ -17,10 +18,15 @@ HELP = (
 )
 
 
+def uniform_policy(mdp: MDP) -> Floats:
+    """Each available action with equal chance."""
+    return np.asarray(mdp.available / np.maximum(mdp.available.sum(axis=1, keepdims=True), 1))
+
+
 def open_policy(name: str, mdp: MDP) -> Any:
     """Something that `evaluate` accepts."""
     if name == "uniform":
-        return mdp.available / np.maximum(mdp.available.sum(axis=1, keepdims=True), 1)
+        return uniform_policy(mdp)
     path = existing_file(name)
     if not zipfile.is_zipfile(path):
         return path

@@ -8,7 +8,7 @@ import numpy as np
 from oce_envs.arrays import Floats, Ints
 from oce_envs.checks import check_discount, check_indices
 from oce_envs.model.domain import Domain, parse_header
-from oce_envs.planning.policies.observations import observation_wrappers
+from oce_envs.model.wrappers import observation_wrappers
 from oce_envs.planning.policies.tables import TabularPolicy
 from oce_envs.risk import Risk, RiskLike, as_risk
 from oce_envs.sampling.protocol import stream

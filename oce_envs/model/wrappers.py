@@ -68,6 +68,11 @@ def layers(env: Any) -> list[Any]:
             return found
 
 
+def observation_wrappers(env: Any) -> list[Any]:
+    """Innermost first."""
+    return [layer for layer in layers(env)[::-1] if isinstance(layer, gym.ObservationWrapper)]
+
+
 def check_faithful(wrappers: list[Any]) -> None:
     """Refuse wrappers that may change rewards, actions, transitions or the start."""
     for wrapper in wrappers:

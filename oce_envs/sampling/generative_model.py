@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from oce_envs.model.mdp import MDP
-from oce_envs.model.wrappers import layers
+from oce_envs.model.wrappers import observation_wrappers
 from oce_envs.sampling.protocol import stream
 from oce_envs.sampling.table_sampler import TableSampler
 
@@ -23,7 +23,7 @@ class GenerativeModel(
         gym.utils.RecordConstructorArgs.__init__(self, seed=seed)
         gym.Wrapper.__init__(self, env)
         mdp = MDP.from_env(env)
-        if any(isinstance(layer, gym.ObservationWrapper) for layer in layers(env)):
+        if observation_wrappers(env):
             raise ValueError("`sample` returns states, so put observation wrappers outside it")
         TableSampler.__init__(self, mdp, seed)
         if env.has_wrapper_attr("action_masks"):

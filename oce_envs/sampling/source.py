@@ -2,18 +2,21 @@
 
 import time
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from os import PathLike
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from oce_envs import progress
 from oce_envs.arrays import Ints
+from oce_envs.checks import check_count
 from oce_envs.model.domain import Domain, discrete_spaces
 from oce_envs.model.environments import as_mdp
 from oce_envs.model.mdp import MDP
-from oce_envs.model.wrappers import check_faithful, layers
+from oce_envs.model.wrappers import check_faithful, layers, observation_wrappers
 from oce_envs.sampling.declarations import Declarations
 from oce_envs.sampling.protocol import Counts
 from oce_envs.sampling.table_sampler import TableSampler
@@ -28,25 +31,8 @@ class Source:
     """A sampler with its domain and its declarations, the user's `reward_bounds` coming first."""
 
     def __init__(self, env: Any, reward_bounds: tuple[float, float] | None = None) -> None:
-        self.sampler = sampler = _find_sampler(env)
-        states, actions = discrete_spaces(sampler)
-        shape = len(states), len(actions)
-        mask = getattr(sampler, "available_actions", None)
-        available = np.ones(shape, bool) if mask is None else np.asarray(mask, bool)
-        if available.shape != shape or not available.any():
-            raise ValueError(f"available_actions must be a mask of shape {shape}, not all False")
-        self.domain = Domain(
-            available,
-            getattr(sampler, "state_labels", states),
-            getattr(sampler, "action_labels", actions),
-            states.start,
-            actions.start,
-        )
-        self.declared = Declarations(
-            getattr(sampler, "reward_bounds", None) if reward_bounds is None else reward_bounds,
-            bool(getattr(sampler, "can_terminate", True)),
-            bool(getattr(sampler, "rewards_vary", True)),
-        )
+        self.sampler = _find_sampler(env)
+        self.domain, self.declared = _read_members(self.sampler, reward_bounds)
         self._pending: list[tuple[int, Counts]] = []
 
     def draw(self, requests: Ints, generator: np.random.Generator) -> None:
@@ -127,6 +113,49 @@ class Source:
         if tally.pair.size and not self.declared.rewards_vary:
             total.check(self.domain, self.declared)
         return total
+
+
+def describe(
+    env: Any, reward_bounds: tuple[float, float] | None = None
+) -> tuple[Domain, Declarations]:
+    """What is known of `env` without drawing: a sampler's members, or else just its spaces.
+
+    (n_states, n_actions) stands for the spaces.
+    """
+    if isinstance(env, tuple) and len(env) == 2:
+        sizes = check_count("n_states", env[0]), check_count("n_actions", env[1])
+        env = SimpleNamespace(observation_space=Discrete(sizes[0]), action_space=Discrete(sizes[1]))
+    elif isinstance(env, MDP | str | PathLike):
+        env = _find_sampler(env)
+    elif not observation_wrappers(env):
+        # Without a table, or behind a wrapper that may change it, only the spaces are known.
+        with suppress(ValueError):
+            env = _find_sampler(env)
+    return _read_members(env, reward_bounds)
+
+
+def _read_members(
+    sampler: Any, reward_bounds: tuple[float, float] | None
+) -> tuple[Domain, Declarations]:
+    states, actions = discrete_spaces(sampler)
+    shape = len(states), len(actions)
+    mask = getattr(sampler, "available_actions", None)
+    available = np.ones(shape, bool) if mask is None else np.asarray(mask, bool)
+    if available.shape != shape or not available.any():
+        raise ValueError(f"available_actions must be a mask of shape {shape}, not all False")
+    labels = getattr(sampler, "state_labels", states), getattr(sampler, "action_labels", actions)
+    declared = Declarations(
+        getattr(sampler, "reward_bounds", None) if reward_bounds is None else reward_bounds,
+        _claim(sampler, "can_terminate"),
+        _claim(sampler, "rewards_vary"),
+    )
+    return Domain(available, *labels, states.start, actions.start), declared
+
+
+def _claim(sampler: Any, name: str) -> bool:
+    """True unless it is declared false; None declares nothing."""
+    value = getattr(sampler, name, None)
+    return value is None or bool(value)
 
 
 def _too_long(calls: int, seconds: float) -> ValueError:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from oce_envs.arrays import Bools
 from oce_envs.checks import check_count, check_indices
 from oce_envs.model.mdp import MDP
 from oce_envs.sampling.drawing import Dice
@@ -27,6 +28,11 @@ class TableSampler(Seedable):
         if not hasattr(self, "observation_space"):
             self.observation_space = mdp.domain.observation_space()
             self.action_space = mdp.domain.action_space()
+
+    @property
+    def idle(self) -> Bools:
+        """See `MDP.idle`."""
+        return self._dice.mdp.idle
 
     def sample(self, state: Any, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """What `step(action)` would return in `state`. Arrays in give arrays out."""

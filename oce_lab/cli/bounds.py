@@ -31,7 +31,7 @@ def command(
     delta: Annotated[float, typer.Option(help="The chance of failure.")] = 0.05,
     n_states: Annotated[int | None, typer.Option("--states", "--n-states")] = None,
     n_actions: Annotated[int | None, typer.Option("--actions", "--n-actions")] = None,
-    target: options.Target = "value",
+    target: Annotated[str, typer.Option(help="What epsilon bounds: value or policy.")] = "value",
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:

@@ -1,12 +1,16 @@
 """`oce learn`."""
 
+import inspect
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import gymnasium as gym
 import typer
 
-from oce_agents import MBOCEVI
-from oce_envs import solve
+from oce_agents import MBOCEVI, CertifiedOCEVI, OCEQLearning
+from oce_envs import MDP, TargetNotMet, solve
+from oce_envs.checks import check_choice
 from oce_lab.assessment import assess
 from oce_lab.cli import options, output
 
@@ -15,13 +19,23 @@ def command(
     model: options.Model,
     risk: options.RiskOption,
     gamma: options.Gamma,
+    agent_name: Annotated[
+        str, typer.Option("--agent", help="mb-oce-vi, certified or q-learning.")
+    ] = "mb-oce-vi",
     epsilon: Annotated[float | None, typer.Option(help="The accuracy to guarantee.")] = None,
     delta: Annotated[float | None, typer.Option(help="The chance that it may fail.")] = None,
-    target: options.Target = "value",
-    bound: Annotated[str, typer.Option(help="theorem1, dkw or bernstein.")] = "theorem1",
+    target: Annotated[
+        str | None, typer.Option(help="What epsilon bounds: value or policy.")
+    ] = None,
+    bound: Annotated[
+        str | None, typer.Option(help="theorem1 (the default), dkw or bernstein.")
+    ] = None,
     samples_per_pair: Annotated[int | None, typer.Option(help="A fixed budget a pair.")] = None,
     total_timesteps: Annotated[int | None, typer.Option(help="A fixed budget in all.")] = None,
     iterations: Annotated[int | None, typer.Option(help="Run Algorithm 2 for k steps.")] = None,
+    max_samples: Annotated[
+        int | None, typer.Option(help="Where the certified agent gives up.")
+    ] = None,
     seed: options.Seed = None,
     start: options.Start = None,
     settings: options.Settings = None,
@@ -29,28 +43,47 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Learn from samples alone, then judge the result in the true model."""
-    _, mdp = options.load(model, settings, start)
-    agent = MBOCEVI(mdp, risk, gamma, seed)
-    agent.learn(
-        total_timesteps,
-        samples_per_pair=samples_per_pair,
-        epsilon=epsilon,
-        delta=delta,
-        target=target,
-        bound=bound,
-        max_outcomes=options.max_outcomes(mdp),
-        iterations=iterations,
-    )
+    source, mdp = options.load(model, settings, start)
+    check_choice("--agent", agent_name, ("mb-oce-vi", "certified", "q-learning"))
+    given = {
+        "epsilon": epsilon,
+        "delta": delta,
+        "target": target,
+        "bound": bound,
+        "samples_per_pair": samples_per_pair,
+        "total_timesteps": total_timesteps,
+        "iterations": iterations,
+        "max_samples": max_samples,
+    }
+    budget: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    agent: Any
+    if agent_name == "q-learning":
+        env = gym.make("OCE-Tabular-v0", model=mdp) if start or isinstance(source, MDP) else source
+        agent = OCEQLearning(env, risk, gamma, seed)
+    elif agent_name == "certified":
+        agent = CertifiedOCEVI(mdp, risk, gamma, seed)
+    else:
+        agent, budget["max_outcomes"] = MBOCEVI(mdp, risk, gamma, seed), options.max_outcomes(mdp)
+    try:
+        inspect.signature(agent.learn).bind(**budget)
+    except TypeError as error:
+        raise ValueError(f"--agent {agent_name}: {error}") from None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TargetNotMet)  # The result says so itself.
+        agent.learn(**budget)
     if save:
         agent.save(save)
     optimum = solve(mdp, agent.risk, gamma)
     verdict = assess(mdp, agent, agent.risk, gamma, optimum)
     facts = {"n_samples": agent.n_samples, **vars(verdict)}
     if epsilon is not None:
-        error = verdict.value_error if target == "value" else verdict.policy_loss
-        facts["within_epsilon"] = error <= epsilon
+        miss = verdict.policy_loss if target == "policy" else verdict.value_error
+        facts["within_epsilon"] = miss <= epsilon
+    arrays = {"values": agent.values, "q_values": agent.q_values, "policy": agent.policy}
+    if isinstance(agent, CertifiedOCEVI):
+        facts |= {name: getattr(agent, name) for name in ("target_met", "status", "proven_epsilon")}
+        arrays |= {"q_lower": agent.q_lower, "q_upper": agent.q_upper}
     if as_json:
-        arrays = {"values": agent.values, "q_values": agent.q_values, "policy": agent.policy}
         return output.print_json(facts | arrays | output.labels(mdp))
     output.print_states(
         mdp, agent.policy, {"learned value": agent.values, "true optimum": optimum.values}

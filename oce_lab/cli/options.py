@@ -33,7 +33,6 @@ Mixing = Annotated[
 Deterministic = Annotated[
     bool, typer.Option("--deterministic/--stochastic", help="The mode of an agent that has both.")
 ]
-Target = Annotated[str, typer.Option(help="What epsilon bounds: value or policy.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -9,6 +9,18 @@ from oce_lab.cli import options, output
 
 _COLUMNS = {
     "threshold": ("environment", "agent", "risk", "x", "samples", "samples_low", "samples_high"),
+    "gap": ("environment", "agent", "risk", "samples", "gap", "gap_low", "gap_high"),
+    "coverage": (
+        "environment",
+        "agent",
+        "target",
+        "trials",
+        "covered",
+        "met",
+        "samples",
+        "accuracy",
+        "saving",
+    ),
 }
 
 
@@ -18,7 +30,10 @@ def command(
     ],
     name: Annotated[
         str | None,
-        typer.Argument(help="A TOML file, or epsilon, size, horizon, tau, policy or impossible."),
+        typer.Argument(
+            help="A TOML file, or one of epsilon, size, horizon, tau, policy, impossible, "
+            "coverage and baselines."
+        ),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Use the spec's smaller version.")] = False,
     seed: options.Seed = None,
@@ -59,6 +74,8 @@ def print_summary(summary: dict[str, Any]) -> None:
     show(summary["results"], _COLUMNS[summary["measure"]])
     if summary.get("fits"):
         show(summary["fits"], ("environment", "agent", "series", "slope", "slope_interval"))
+    if summary.get("leaderboard"):
+        show(summary["leaderboard"], ("agent", "generative", "score", "score_low", "score_high"))
 
 
 def _brief(value: Any) -> Any:

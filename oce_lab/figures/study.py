@@ -13,6 +13,7 @@ from oce_lab.figures.canvas import colour, literal, panels, save
 Rows = list[dict[str, Any]]
 
 _AXES = {"horizon": "H = 1/(1 - gamma)", "rarity": "1/(1 - p)", "pairs": "states x actions"}
+_ACCESS = {True: ("-", " (generative model)"), False: ("--", " (online)"), None: (":", "")}
 _BOUNDS = {
     "theorem1": ("Theorem 1 (upper)", colour(1), "-"),
     "dkw": ("DKW (upper)", colour(1), "--"),
@@ -50,6 +51,7 @@ def _column(rows: Rows, name: str) -> Any:
 
 
 def _tiles(count: int) -> tuple[Figure, Any]:
+    count = max(count, 1)
     columns = 2 if count == 4 else min(count, 3)
     rows = -(-count // columns)
     figure, axes = panels(rows, columns, 7 if count == 1 else 4.2, 3.2 + 1.2 / rows)
@@ -92,4 +94,41 @@ def _threshold(summary: dict[str, Any]) -> Figure:
     return figure
 
 
-_DRAWINGS: dict[str, Callable[[dict[str, Any]], Figure]] = {"threshold": _threshold}
+def _gap(summary: dict[str, Any]) -> Figure:
+    groups = _grouped(summary["results"], "environment", "risk")
+    agents = list(_grouped(summary["results"], "agent"))
+    figure, axes = _tiles(len(groups))
+    for panel, (key, rows) in zip(axes, groups.items(), strict=False):
+        for agent, mine in _grouped(rows, "agent").items():
+            mine.sort(key=lambda row: row["x"])
+            x, shade = _column(mine, "x"), colour(agents.index(agent))
+            dashes, access = _ACCESS[mine[0]["generative"]]
+            label = literal(agent[0]) + access
+            panel.plot(x, _column(mine, "gap"), dashes, marker="o", color=shade, label=label)
+            ends = np.maximum(_column(mine, "gap_low"), 0), _column(mine, "gap_high")
+            panel.fill_between(x, *ends, color=shade, alpha=0.12, linewidth=0)
+        panel.set(xscale="log", xlabel="samples allowed", ylabel="exact gap to the optimum")
+        panel.set_title(literal(", ".join(key)), fontsize=10)
+    return figure
+
+
+def _coverage(summary: dict[str, Any]) -> Figure:
+    rows = summary["results"][::-1]
+    figure, (panel,) = panels(1, 1, 9, 1.6 + 0.24 * len(rows))
+    y, share = range(len(rows)), _column(rows, "covered") / _column(rows, "trials")
+    panel.hlines(y, _column(rows, "coverage_low"), _column(rows, "coverage_high"), colour(0))
+    panel.plot(share, y, "o", color=colour(0), label="measured")
+    panel.plot(1 - _column(rows, "delta"), y, "|", color=colour(1), markersize=14, label="promised")
+    names = [
+        f"{row['environment']}, {row['risk']}: {row['agent']} ({row['target']})" for row in rows
+    ]
+    panel.set_yticks(y, map(literal, names), fontsize=8)
+    panel.set_xlabel("share of runs in which every bound held")
+    return figure
+
+
+_DRAWINGS: dict[str, Callable[[dict[str, Any]], Figure]] = {
+    "threshold": _threshold,
+    "gap": _gap,
+    "coverage": _coverage,
+}

@@ -1,16 +1,32 @@
 """The agents that a study can name, and the one way in which it trains them."""
 
+import copy
 import functools
+import sys
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from oce_envs import Risk
+from oce_agents import MBOCEVI, CertifiedOCEVI
+from oce_envs import Mean, Risk, TargetNotMet
+from oce_envs.model.wrappers import class_name
+from oce_envs.theory.campaign import INTERRUPTED
 from oce_lab.plugins import import_path
 from oce_lab.studies.spec import AgentSpec
 
 # For each short name: its import path, and whether it draws from a generative model.
 _KNOWN = {
     "MBOCEVI": ("oce_agents:MBOCEVI", True),
+    "CertifiedOCEVI": ("oce_agents:CertifiedOCEVI", True),
+    "OCEQLearning": ("oce_agents:OCEQLearning", False),
+    "OfflineOCEVI": ("oce_agents:OfflineOCEVI", False),
+    "RiskNeutral": ("oce_lab.studies.agents:risk_neutral", True),
+    "certify": ("oce_envs:certify", True),
+    "PPO": ("stable_baselines3:PPO", False),
+    "A2C": ("stable_baselines3:A2C", False),
+    "DQN": ("stable_baselines3:DQN", False),
+    "QRDQN": ("sb3_contrib:QRDQN", False),
 }
 
 
@@ -42,7 +58,31 @@ class Learner:
             raise ValueError(f"agent {spec.id!r} is not a class or a function")
         return cls(spec.name or spec.id, path, spec.arguments, generative, folder)
 
-    def build(self, env: Any, risk: Risk, gamma: float, seed: int) -> Any:
-        return _factory(self.path, self.folder)(
-            env, risk=risk, gamma=gamma, seed=seed, **self.arguments
-        )
+    def train(self, env: Any, risk: Risk, gamma: float, seed: int, budget: int, **goal: Any) -> Any:
+        """An agent after `budget` samples. A certified one may meet its `goal` sooner."""
+        factory = _factory(self.path, self.folder)
+        if "stable_baselines3.BaseAlgorithm" in map(class_name, getattr(factory, "__mro__", ())):
+            sys.modules["torch"].set_num_threads(1)  # Its sums depend on the number of threads.
+            settings = {"policy": "MlpPolicy", "device": "cpu"} | copy.deepcopy(self.arguments)
+            agent = factory(env=env, gamma=gamma, seed=seed, **settings)
+        else:
+            agent = factory(env, risk=risk, gamma=gamma, seed=seed, **copy.deepcopy(self.arguments))
+        if isinstance(agent, CertifiedOCEVI):
+            return within_budget(lambda: agent.learn(max_samples=budget, **goal))
+        agent.learn(budget)
+        return agent
+
+
+def within_budget(work: Callable[[], Any]) -> Any:
+    """Run what may stop short of its target. To run out is a result, but Ctrl-C is not."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TargetNotMet)
+        result = work()
+    if result.status == INTERRUPTED:
+        raise KeyboardInterrupt
+    return result
+
+
+def risk_neutral(env: Any, risk: Risk, gamma: float, seed: int) -> MBOCEVI:
+    """Model-based planning that ignores the risk by which it is judged."""
+    return MBOCEVI(env, Mean(), gamma, seed)

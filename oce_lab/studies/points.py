@@ -12,6 +12,8 @@ import gymnasium as gym
 from oce_envs import MDP
 from oce_envs.checks import check_discount, check_number
 from oce_envs.risk import as_risk
+from oce_envs.sampling.declarations import Declarations
+from oce_envs.theory.upper_bounds import Setting
 from oce_lab.models import is_file, open_model
 from oce_lab.studies.agents import Learner
 from oce_lab.studies.spec import EnvironmentSpec, Spec
@@ -56,6 +58,16 @@ class Point:
         names = {"environment": self.environment, "agent": self.learner.name, "risk": self.risk}
         setting = {"gamma": self.gamma, "epsilon": self.epsilon, "delta": self.delta}
         return names | {"target": self.target} | setting | ({variable: self.x} if variable else {})
+
+    def setting(self) -> tuple[Setting, int]:
+        """The setting that covers all of the instances, and their most pairs."""
+        models = [MDP.from_env(instance.make()) for instance in self.instances]
+        bounds = [bound for mdp in models for bound in mdp.reward_bounds]
+        flags = any(m.can_terminate for m in models), any(m.rewards_vary for m in models)
+        declared = Declarations((min(bounds), max(bounds)), *flags)
+        shape = max(m.n_states for m in models), max(m.n_actions for m in models)
+        setting = Setting(as_risk(self.risk), self.gamma, self.delta, *shape, self.target, declared)
+        return setting, max(int(m.available.sum()) for m in models)
 
     def seed(self, study_seed: int, instance: int, budget: int, repeat: int) -> int:
         """A trial's seed follows from what it is, not from its place in the spec or the queue."""

@@ -9,14 +9,16 @@ from typing import Any
 from oce_envs import progress
 from oce_envs.model.sheet import write_sheet
 from oce_envs.storage import PathLike, replacing
+from oce_lab.studies.coverage import Coverage
 from oce_lab.studies.engines import Engine, open_engine
+from oce_lab.studies.gap import Gap
 from oce_lab.studies.points import Point, expand
 from oce_lab.studies.spec import find_spec, read_spec
 from oce_lab.studies.store import Store, read_json, write_json
 from oce_lab.studies.threshold import Threshold
 from oce_lab.studies.trials import Batch, Cells, Measure, Result, Trial
 
-_MEASURES: dict[str, type[Measure]] = {"threshold": Threshold}
+_MEASURES: dict[str, type[Measure]] = {"threshold": Threshold, "gap": Gap, "coverage": Coverage}
 
 
 def run_study(

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betaincinv, stdtrit
 
 from oce_envs.arrays import Floats
 
@@ -15,3 +15,12 @@ def proportion_interval(hits: Any, trials: Any) -> tuple[Floats, Floats]:
     low = np.where(hits > 0, betaincinv(np.maximum(hits, 1), trials - hits + 1, TAIL), 0.0)
     misses = trials - hits
     return low, np.where(misses > 0, betaincinv(hits + 1, np.maximum(misses, 1), 1 - TAIL), 1.0)
+
+
+def mean_interval(sample: Any) -> tuple[float, float | None, float | None]:
+    """The mean and the ends of Student's interval, which one value does not have."""
+    mean, n = float(np.mean(sample)), len(sample)
+    if n < 2:
+        return mean, None, None
+    reach = float(stdtrit(n - 1, 1 - TAIL) * np.std(sample, ddof=1) / np.sqrt(n))
+    return mean, mean - reach, mean + reach

@@ -12,10 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oce_envs import MDP, evaluate
 from oce_envs.arrays import Floats, Ints
-from oce_envs.risk import as_risk
-from oce_envs.sampling.declarations import Declarations
 from oce_envs.theory.bounds import all_bounds
 from oce_envs.theory.lottery import hard_lottery
 from oce_envs.theory.lower_bounds import impossibility_bound, samples_to_tell_apart
@@ -68,12 +65,11 @@ class Threshold(Measure):
 
     def trial(self, arena: Arena, budget: int, seed: int) -> Result:
         point = arena.point
-        agent = point.learner.build(arena.env, arena.risk, point.gamma, seed)
-        agent.learn(budget * int(arena.mdp.available.sum()))
+        agent = arena.train(budget * int(arena.mdp.available.sum()), seed)
         if point.target == "value":
             error = value_error(agent.q_values, arena.optimum)
         else:
-            error = policy_loss(evaluate(arena.env, agent, arena.risk, point.gamma), arena.optimum)
+            error = policy_loss(arena.evaluate(agent), arena.optimum)
         if not math.isfinite(error):
             raise ValueError(f"the agent's error is {error}")
         return {"error": error, "failed": int(error > point.epsilon)}
@@ -91,14 +87,14 @@ class Threshold(Measure):
         return {n for k in range(53 * per) if low <= (n := round(2 ** (k / per))) <= high}
 
     def _top(self, point: Point) -> int:
-        upper = all_bounds(_setting(point)[0], point.epsilon, ["dkw"])[0].samples
+        upper = all_bounds(point.setting()[0], point.epsilon, ["dkw"])[0].samples
         return int(min(upper or math.inf, self.spec.max_samples))
 
     def summarise(self, points: list[Point], cells: list[Cells]) -> dict[str, Any]:
         rng, by_pairs = np.random.default_rng(self.spec.seed), self.spec.axis == "pairs"
         rows, series = [], defaultdict(list)
         for point, cell in zip(points, cells, strict=True):
-            rates, (setting, pairs) = _Rates.of(point, cell), _setting(point)
+            rates, (setting, pairs) = _Rates.of(point, cell), point.setting()
             limit = rates.trials * point.delta
             least, most = proportion_interval(rates.failures, rates.trials)
             estimate = float(rates.beyond(rates.failures > limit))
@@ -146,17 +142,6 @@ def _fit(found: list[tuple[float, float, Floats]]) -> dict[str, Any]:
         return {"slope": slope, "slope_interval": None}
     slopes = np.polyfit(np.log(x), np.log(resamples[:, ~np.isnan(resamples).any(axis=0)]), 1)[0]
     return {"slope": slope, "slope_interval": np.quantile(slopes, [TAIL, 1 - TAIL]).tolist()}
-
-
-def _setting(point: Point) -> tuple[Setting, int]:
-    """The setting that covers all of a point's instances, and their most pairs."""
-    models = [MDP.from_env(instance.make()) for instance in point.instances]
-    bounds = [bound for mdp in models for bound in mdp.reward_bounds]
-    flags = any(m.can_terminate for m in models), any(m.rewards_vary for m in models)
-    declared = Declarations((min(bounds), max(bounds)), *flags)
-    shape = max(m.n_states for m in models), max(m.n_actions for m in models)
-    setting = Setting(as_risk(point.risk), point.gamma, point.delta, *shape, point.target, declared)
-    return setting, max(int(m.available.sum()) for m in models)
 
 
 def _bounds(point: Point, setting: Setting) -> dict[str, float | None]:

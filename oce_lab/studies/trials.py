@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from oce_envs import MDP, Risk, Solution, progress, solve
+from oce_envs import MDP, Risk, Solution, evaluate, progress, solve
 from oce_envs.risk import as_risk
 from oce_lab.studies.points import Point
 from oce_lab.studies.spec import Spec
@@ -32,6 +32,14 @@ class Arena(NamedTuple):
     mdp: MDP
     risk: Risk
     optimum: Solution
+
+    def train(self, budget: int, seed: int) -> Any:
+        point = self.point
+        goal = {"epsilon": point.epsilon, "delta": point.delta, "target": point.target}
+        return point.learner.train(self.env, self.risk, point.gamma, seed, budget, **goal)
+
+    def evaluate(self, policy: Any) -> Solution:
+        return evaluate(self.env, policy, self.risk, self.point.gamma, threads=1)
 
 
 class Measure(ABC):

@@ -9,10 +9,10 @@ import numpy as np
 
 from oce_envs.arrays import Floats
 from oce_envs.model.domain import Domain
+from oce_envs.model.wrappers import observation_wrappers
 from oce_envs.planning.policies import sb3
 from oce_envs.planning.policies.observations import (
     check_not_relabelled,
-    observation_wrappers,
     observations,
 )
 from oce_envs.planning.policies.tables import TabularPolicy, from_answers

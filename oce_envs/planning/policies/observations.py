@@ -9,12 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from oce_envs.model.domain import Domain
-from oce_envs.model.wrappers import layers
-
-
-def observation_wrappers(env: Any) -> list[Any]:
-    """Innermost first."""
-    return [layer for layer in layers(env)[::-1] if isinstance(layer, gym.ObservationWrapper)]
+from oce_envs.model.wrappers import observation_wrappers
 
 
 @contextmanager

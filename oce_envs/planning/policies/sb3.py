@@ -10,8 +10,15 @@ import numpy as np
 
 from oce_envs.arrays import Bools, Floats
 from oce_envs.model.domain import Domain
-from oce_envs.model.wrappers import check_faithful, class_name, is_a, layers, provider
-from oce_envs.planning.policies.observations import observation_wrappers, observations, placing
+from oce_envs.model.wrappers import (
+    check_faithful,
+    class_name,
+    is_a,
+    layers,
+    observation_wrappers,
+    provider,
+)
+from oce_envs.planning.policies.observations import observations, placing
 
 _BATCH_CELLS = 1 << 22  # A batch of states is one-hot encoded, so its size is batch x S.
 

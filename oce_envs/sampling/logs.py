@@ -1,0 +1,75 @@
+"""Logged transitions, as a tally."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oce_envs.arrays import Bools, Floats, Ints
+from oce_envs.checks import check_floats, check_indices
+from oce_envs.model.domain import Domain
+from oce_envs.model.outcomes import check_columns, check_flags
+from oce_envs.sampling.declarations import Declarations
+from oce_envs.sampling.tally import Tally
+
+COLUMNS = ("state", "action", "reward", "next_state", "terminated")
+
+
+def tally_log(columns: tuple[Any, ...], domain: Domain, declared: Declarations) -> Tally:
+    """From the five `COLUMNS`, which hold elements of the spaces."""
+    named = dict(zip(COLUMNS, columns, strict=True))
+    if missing := [name for name in _required(declared) if named[name] is None]:
+        raise ValueError(f"the log needs the column {missing[0]}")
+    size = check_columns(**named)
+    state, next_state = (
+        check_indices(name, named[name], domain.n_states, domain.first_state)
+        for name in ("state", "next_state")
+    )
+    action = check_indices("action", named["action"], domain.n_actions, domain.first_action)
+    reward, terminated = (
+        check_floats("reward", named["reward"]),
+        check_flags(named["terminated"], size),
+    )
+    rows = state, action, reward, next_state, terminated
+    return _tally(
+        rows, domain, declared, lambda row, why: ValueError(f"row {row} of the log: {why}")
+    )
+
+
+def read_log(path: Any, domain: Domain, declared: Declarations) -> Tally:
+    """From a CSV file that uses the domain's labels."""
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"give the log as a file, or as the arrays {', '.join(COLUMNS)}")
+    from oce_envs.model.sheet import Sheet
+
+    required = _required(declared)
+    sheet = Sheet(path, required, COLUMNS[len(required) :])
+    state, next_state = (
+        sheet.indices(name, domain.state_labels) for name in ("state", "next_state")
+    )
+    action = sheet.indices("action", domain.action_labels)
+    rows = state, action, sheet.numbers("reward")[0], next_state, sheet.flags("terminated")
+    return _tally(rows, domain, declared, sheet.error)
+
+
+def _required(declared: Declarations) -> tuple[str, ...]:
+    return COLUMNS if declared.can_terminate else COLUMNS[:-1]
+
+
+def _tally(
+    rows: tuple[Ints, Ints, Floats, Ints, Bools],
+    domain: Domain,
+    declared: Declarations,
+    error: Callable[[int, str], ValueError],
+) -> Tally:
+    state, action, reward, next_state, terminated = rows
+    pair = state.astype(np.int64) * domain.n_actions + action
+    allowed = domain.available.ravel()[pair]
+    if not allowed.all():
+        row = int(allowed.argmin())
+        raise error(row, str(domain.unavailable(pair[row])))
+    log = Tally(pair, next_state.astype(np.int64), reward, terminated, np.ones(pair.size, np.int64))
+    if fault := log.contradiction(domain, declared):
+        raise error(*fault)
+    return Tally.empty().plus(log)

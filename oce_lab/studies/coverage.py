@@ -1,0 +1,134 @@
+"""How often the certificates hold, and how many samples they save on Theorem 1."""
+
+import math
+from collections.abc import Iterable
+from statistics import median
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from oce_agents import OfflineOCEVI
+from oce_envs import Solution, certify, evaluate
+from oce_envs.arrays import Floats
+from oce_envs.envs.vector import TabularVectorEnv
+from oce_envs.sampling.protocol import stream
+from oce_envs.theory.learnability import check_learnable
+from oce_lab.assessment import policy_loss
+from oce_lab.policies import uniform_policy
+from oce_lab.studies.agents import within_budget
+from oce_lab.studies.points import Point
+from oce_lab.studies.statistics import proportion_interval
+from oce_lab.studies.trials import Arena, Cells, Measure, Result
+
+_LOG_COPIES, _LOG_STEPS = 400, 250
+
+
+def _holds(lower: Floats, truth: Floats, upper: Any, exact: Solution) -> bool:
+    """The exact values are themselves known only to their error bound."""
+    return bool(
+        (lower <= truth + exact.error_bound).all() and (truth - exact.error_bound <= upper).all()
+    )
+
+
+def _result(covered: bool, met: bool | None, samples: int, accuracy: float) -> Result:
+    return {"covered": covered, "met": met, "samples": samples, "accuracy": accuracy}
+
+
+def _certify(arena: Arena, budget: int, seed: int) -> Result:
+    """On the uniformly random policy."""
+    point, policy = arena.point, uniform_policy(arena.mdp)
+    goal = {"epsilon": point.epsilon, "delta": point.delta, "max_samples": budget, "seed": seed}
+    options: dict[str, Any] = goal | point.learner.arguments
+    found = within_budget(lambda: certify(arena.env, policy, arena.risk, point.gamma, **options))
+    exact = evaluate(
+        arena.mdp, policy, arena.risk, point.gamma, mixing=options.get("mixing", "joint")
+    )
+    covered = _holds(found.lower, exact.values, found.upper, exact)
+    return _result(covered, found.target_met, found.n_samples, found.proven_epsilon)
+
+
+def _certified(arena: Arena, budget: int, seed: int) -> Result:
+    agent, optimum = arena.train(budget, seed), arena.optimum
+    covered = _holds(agent.q_lower, optimum.q_values, agent.q_upper, optimum)
+    if arena.point.target == "policy":
+        covered &= policy_loss(arena.evaluate(agent), optimum) <= agent.proven_epsilon
+    return _result(covered, agent.target_met, agent.n_samples, agent.proven_epsilon)
+
+
+def _offline(arena: Arena, budget: int, seed: int) -> Result:
+    """On trajectories of the uniformly random policy, so that the data decide each pair's n."""
+    envs, rng = (
+        TabularVectorEnv(arena.env, _LOG_COPIES, AutoresetMode.NEXT_STEP),
+        stream(seed, "log"),
+    )
+    state, live, steps = envs.reset(seed=seed)[0], np.ones(_LOG_COPIES, bool), []
+    for _ in range(_LOG_STEPS):
+        odds = rng.random((_LOG_COPIES, arena.mdp.n_actions)) * envs.action_masks()
+        action = odds.argmax(axis=1) + arena.mdp.first_action
+        next_state, reward, terminated, truncated, _ = envs.step(action)
+        steps.append([column[live] for column in (state, action, reward, next_state, terminated)])
+        # The step after an episode's end is a reset, not a transition.
+        state, live = next_state, ~(terminated | truncated)
+    agent = OfflineOCEVI(arena.env, arena.risk, arena.point.gamma, **arena.point.learner.arguments)
+    agent.learn(*map(np.concatenate, zip(*steps, strict=True)), delta=arena.point.delta)
+    exact = arena.evaluate(agent)
+    covered = _holds(agent.lower, exact.values, np.inf, exact)
+    return _result(covered, None, agent.n_samples, float((exact.values - agent.lower).max()))
+
+
+_TRIALS = {
+    "oce_envs:certify": _certify,
+    "oce_agents:CertifiedOCEVI": _certified,
+    "oce_agents:OfflineOCEVI": _offline,
+}
+
+
+class Coverage(Measure):
+    batch_size = 20
+
+    def check(self, points: list[Point]) -> None:
+        for point in points:
+            if point.learner.path not in _TRIALS:
+                raise ValueError(
+                    f"agents: a coverage study takes certify, CertifiedOCEVI and OfflineOCEVI, "
+                    f"not {point.learner.name}"
+                )
+            setting = point.setting()[0]
+            check_learnable(setting.risk, setting.declared.width(point.gamma))
+
+    def budgets(self, point: Point, cells: Cells) -> Iterable[int]:
+        """`certify` is about values, and the offline agent about a policy."""
+        trial = _TRIALS[point.learner.path]
+        skipped = trial is (_offline if point.target == "value" else _certify)
+        return [] if skipped else [self.spec.max_samples]
+
+    def trial(self, arena: Arena, budget: int, seed: int) -> Result:
+        return _TRIALS[arena.point.learner.path](arena, budget, seed)
+
+    def summarise(self, points: list[Point], cells: list[Cells]) -> dict[str, Any]:
+        rows = []
+        for point, cell in zip(points, cells, strict=True):
+            if not (results := [result for found in cell.values() for result in found]):
+                continue
+            covered, samples = (
+                sum(r["covered"] for r in results),
+                median(r["samples"] for r in results),
+            )
+            low, high = proportion_interval(np.array(covered), np.array(len(results)))
+            met = None if results[0]["met"] is None else sum(r["met"] for r in results)
+            saving = None
+            if _TRIALS[point.learner.path] is _certified and met == len(results) and samples:
+                setting, pairs = point.setting()
+                exponent = setting.log_samples(point.epsilon, "theorem1") + math.log(
+                    pairs / samples
+                )
+                saving = math.exp(exponent) if exponent < 709 else None
+            rows.append(
+                point.labels(self.spec.variable)
+                | {"trials": len(results), "covered": covered}
+                | {"coverage_low": float(low), "coverage_high": float(high)}
+                | {"met": met, "samples": samples, "saving": saving}
+                | {"accuracy": median(r["accuracy"] for r in results)}
+            )
+        return {"x": self.spec.variable, "results": rows}

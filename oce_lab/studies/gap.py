@@ -1,0 +1,68 @@
+"""The exact gap between an agent's policy and the optimum, against its budget of samples."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from oce_envs.checks import check_count
+from oce_lab.policies import uniform_policy
+from oce_lab.studies.points import Point
+from oce_lab.studies.statistics import mean_interval
+from oce_lab.studies.trials import Arena, Cells, Measure, Result
+
+
+class Gap(Measure):
+    def check(self, points: list[Point]) -> None:
+        if self.spec.variable != "total_timesteps":
+            raise ValueError("a gap study needs grid.total_timesteps")
+        for point in points:
+            check_count("grid.total_timesteps", point.x)
+
+    def budgets(self, point: Point, cells: Cells) -> Iterable[int]:
+        return [int(point.x or 0)]
+
+    def trial(self, arena: Arena, budget: int, seed: int) -> Result:
+        agent, best = arena.train(budget, seed), arena.optimum.start_value
+        drawn = getattr(agent, "n_samples", getattr(agent, "num_timesteps", budget))
+        gap, random_gap = (
+            max(best - arena.evaluate(policy).start_value, 0.0)
+            for policy in (agent, uniform_policy(arena.mdp))
+        )
+        # Where acting at random is optimal, there is nothing to rank.
+        relative = gap / random_gap if random_gap > 1e-6 * max(1.0, abs(best)) else None
+        return {"samples": int(drawn), "gap": gap, "relative_gap": relative}
+
+    def summarise(self, points: list[Point], cells: list[Cells]) -> dict[str, Any]:
+        rows, scores = [], defaultdict(list)
+        largest = max(self.spec.grid["total_timesteps"])
+        for point, cell in zip(points, cells, strict=True):
+            results = [result for found in cell.values() for result in found]
+            if point.x == largest:
+                for instance in range(len(point.instances)):
+                    found = cell.get((instance, int(largest)), [])
+                    scores[point.learner.name, point.learner.generative].append(found)
+            if results:
+                gaps = mean_interval([result["gap"] for result in results])
+                rows.append(
+                    point.labels(self.spec.variable)
+                    | {"x": point.x, "generative": point.learner.generative, "trials": len(results)}
+                    | {"samples": mean_interval([result["samples"] for result in results])[0]}
+                    | dict(zip(("gap", "gap_low", "gap_high"), gaps, strict=True))
+                )
+        board = [
+            {"agent": agent, "generative": generative} | self._score(problems)
+            for (agent, generative), problems in scores.items()
+        ]
+        board.sort(key=lambda row: (row["score"] is None, row["score"]))
+        return {"x": "total_timesteps", "results": rows, "leaderboard": board}
+
+    def _score(self, problems: list[list[Result]]) -> dict[str, Any]:
+        """The relative gap, averaged over the problems. An agent with a failed trial has none."""
+        ranked = [[r["relative_gap"] for r in found] for found in problems]
+        ranked = [gaps for gaps in ranked if None not in gaps]
+        ends: tuple[float | None, ...] = None, None, None
+        if ranked and all(len(gaps) == self.spec.seeds for gaps in ranked):
+            ends = mean_interval(
+                [sum(one_seed) / len(ranked) for one_seed in zip(*ranked, strict=True)]
+            )
+        return dict(zip(("score", "score_low", "score_high"), ends, strict=True))
