@@ -21,12 +21,19 @@ MAX_ENTRIES = 250_000_000
 """The most outcomes, and the most states x actions, that a model or a file may hold."""
 
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
+def writable(path: PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise ValueError(f"cannot write {path}: its folder does not exist")
+    if target.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    return target
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
+    target = writable(path)
     scratch = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
     try:
         yield scratch

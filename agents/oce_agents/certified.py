@@ -28,7 +28,7 @@ class CertifiedOCEVI(GenerativeAgent):
 
     @property
     def target_met(self) -> bool:
-        return self.status == MET
+        return self.status == MET and not self._contradiction
 
     def learn(
         self, *, epsilon: float, delta: float, target: str = "value", max_samples: int | None = None

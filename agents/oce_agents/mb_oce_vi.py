@@ -67,10 +67,11 @@ class MBOCEVI(GenerativeAgent):
         # After an interruption some pairs are ahead, and only the rest are topped up.
         drawn = self._tally.draws(available.size)
         requests = np.where(available, np.maximum(drawn[available].min() + n - drawn, 0), 0)
+        source = self.source
         try:
-            self.source.draw(requests, self._generator)
+            source.draw(requests, self._generator)
         finally:
-            self._tally = self.source.collect(self._tally)
+            self._tally = source.collect(self._tally)
         self._solve(self._tally.frequencies(self.domain), steps, allowed)
         return self
 

@@ -27,7 +27,8 @@ class TallyAgent(Agent):
     def _restore(self, header: dict[str, Any], arrays: Arrays) -> None:
         self.declared = Declarations(**header["declared"])
         self._tally = Tally._make(arrays[name] for name in Tally._fields)
-        self._tally.check(self.domain, self.declared)
+        if fault := self._tally.contradiction(self.domain, self.declared):
+            raise ValueError(f"the saved samples are damaged: {fault[1]}")
 
 
 class GenerativeAgent(TallyAgent):
@@ -38,6 +39,7 @@ class GenerativeAgent(TallyAgent):
     """
 
     _source: Source | None = None
+    _saved_contradiction: str | None = None
 
     def __init__(
         self,
@@ -58,7 +60,22 @@ class GenerativeAgent(TallyAgent):
     def source(self) -> Source:
         if self._source is None:
             raise detached()
+        if self._contradiction:
+            # To go on would keep only the draws that happen to fit the declaration.
+            raise ValueError(f"{self._contradiction}; mend that, and start a new agent")
         return self._source
+
+    @property
+    def _contradiction(self) -> str | None:
+        return self._saved_contradiction or (self._source.contradiction if self._source else None)
+
+    def _contents(self) -> tuple[dict[str, Any], Arrays]:
+        header, arrays = super()._contents()
+        return header | {"contradiction": self._contradiction}, arrays
+
+    def _restore(self, header: dict[str, Any], arrays: Arrays) -> None:
+        super()._restore(header, arrays)
+        self._saved_contradiction = header["contradiction"]
 
     def _attach(self, env: Any) -> None:
         check_sees_states(env)

@@ -1,6 +1,6 @@
 """The fixed point of a backup, with a proven bound on its error.
 
-T is monotone and commutes with adding a constant. So with d = TV - V and H = 1/(1 - gamma), the
+T is monotone, and T(V + c) = TV + gamma*c. So with d = TV - V and H = 1/(1 - gamma), the
 fixed point lies between TV + gamma*H*min d and TV + gamma*H*max d, whatever produced V. If
 episodes end, the end state adds its own d = 0. A sweep that rounds by e widens both sides by H*e.
 """
@@ -62,11 +62,11 @@ def fixed_point(
         magnitude = max(-least, most) + max(-low, high)
         error = reach * max(high - centre, centre - low)
         noise = backup.rounding(values, magnitude, math.inf)
-        if error <= target or span <= 4 * noise:
+        if error <= target or span <= 4 * noise or stepper.exhausted:
             noise = backup.rounding(values, magnitude, target / horizon / 2)
             floor = horizon * noise + 4 * EPSILON * abs(shift)
             sweeps_in_noise += span <= 4 * noise
-            hopeless = sweeps_in_noise > (2 if floor > target else _PATIENCE)
+            hopeless = stepper.exhausted or sweeps_in_noise > (2 if floor > target else _PATIENCE)
             error += floor
             if error <= target or (hopeless and not strict):
                 tie = 2 * min(error, noise + target / horizon)
@@ -99,6 +99,11 @@ class _Stepper:
         # Plain sweeps need H/3 steps to set a record, so a long horizon earns more patience.
         self.patience = _PATIENCE + int(0.05 / (1 - backup.gamma))
         self.falling_back = False
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether even plain sweeps have set no record, which only rounding can cause."""
+        return self.stalls > 2 * self.patience + 2 + 2 / (1 - self.backup.gamma)
 
     def advance(self, values: Floats, span: float, needed: float, shift: float) -> Floats:
         backup = self.backup

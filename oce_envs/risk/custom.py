@@ -13,7 +13,8 @@ from oce_envs.risk.search import Utility
 class OCE(Risk):
     """The OCE of any vectorised utility, found by a search on eta.
 
-    The utility is checked on a grid from -1e9 to 1e9. Outside its domain it returns -inf.
+    The utility is checked on a grid from -1e9 to 1e9. Left of its domain it returns -inf or,
+    like `np.log1p`, NaN.
     """
 
     function: Utility
@@ -32,7 +33,10 @@ class OCE(Risk):
         _check_conditions(t, u)
 
     def utility(self, t: Floats) -> Floats:
-        return np.asarray(self.function(t), dtype=np.float64)
+        u = np.asarray(self.function(t), dtype=np.float64)
+        if u.shape == np.shape(t) and np.isnan(u.sum()):
+            return np.where(np.isnan(u) & (t < 0), -np.inf, u)
+        return u
 
     def __repr__(self) -> str:
         return f"OCE({getattr(self.function, '__name__', 'utility')})"
@@ -44,7 +48,7 @@ def _check_conditions(t: Floats, u: Floats) -> None:
         share = (t[1:-1] - t[:-2]) / (t[2:] - t[:-2])
         chord = (1 - share) * u[:-2] + share * u[2:]
         faults = {
-            "must return a number, or -inf outside its domain": (t, ~(u < np.inf)),
+            "must not return NaN or +inf": (t, ~(u < np.inf)),
             "must have u(0) = 0": (t, (t == 0) & ~(np.abs(u) <= 1e-12)),
             "must be non-decreasing": (t[1:], u[1:] < u[:-1] - slack[:-1]),
             "must be concave": (t[1:-1], u[1:-1] < chord - slack[:-2] - slack[2:]),

@@ -38,7 +38,7 @@ def maximise(
             gains = np.where(probs > 0, probs * utility(values - np.repeat(eta, sizes)), 0.0)
         total: Floats = eta + np.add.reduceat(gains, starts)
         if not (total < np.inf).all():
-            raise ValueError("the utility returned NaN or +inf; outside its domain, return -inf")
+            raise ValueError("the utility returned NaN or +inf")
         return total
 
     eta = high - _GOLDEN * (high - low)

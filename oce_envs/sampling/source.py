@@ -33,6 +33,7 @@ class Source:
     def __init__(self, env: Any, reward_bounds: tuple[float, float] | None = None) -> None:
         self.sampler = _find_sampler(env)
         self.domain, self.declared = _read_members(self.sampler, reward_bounds)
+        self.contradiction: str | None = None
         self._pending: list[tuple[int, Counts]] = []
 
     def draw(self, requests: Ints, generator: np.random.Generator) -> None:
@@ -57,11 +58,13 @@ class Source:
                 raise ValueError(
                     "sample_counts must return the arrays " + ", ".join(Counts._fields)
                 )
-            tallied = np.asarray(counts[3]).tolist()
+            # A copy, since the sampler may fill the same arrays for the next pair.
+            counts = Counts._make(map(np.array, counts))
+            tallied = counts.count.tolist()
             if sum(tallied) != n or min(tallied) < 0:
                 where = self.domain.name(pair)
                 raise ValueError(f"{where}: sample_counts gave the counts {tallied} for {n} draws")
-            self._pending.append((pair, Counts(*counts)))
+            self._pending.append((pair, counts))
             if done % 1024 == 1023:
                 progress.report("Sampling", done / len(wanted))
 
@@ -108,11 +111,16 @@ class Source:
         )
         if not new.counts.all():
             new = Tally._make(column[new.counts > 0] for column in new)
-        new.check(self.domain, self.declared)
+        self._check(new)
         total = tally.plus(new)
         if tally.pair.size and not self.declared.rewards_vary:
-            total.check(self.domain, self.declared)
+            self._check(total)
         return total
+
+    def _check(self, tally: Tally) -> None:
+        if fault := tally.contradiction(self.domain, self.declared):
+            self.contradiction = fault[1]
+            raise ValueError(self.contradiction)
 
 
 def describe(

@@ -47,10 +47,6 @@ class Tally(NamedTuple):
             domain, self.pair, self.next_state, probability, self.reward, self.terminated
         )
 
-    def check(self, domain: Domain, declared: Declarations) -> None:
-        if fault := self.contradiction(domain, declared):
-            raise ValueError(fault[1])
-
     def contradiction(self, domain: Domain, declared: Declarations) -> tuple[int, str] | None:
         """The first entry that cannot be, given the spaces and the declarations, and why."""
         low, high = declared.reward_bounds or (-np.inf, np.inf)

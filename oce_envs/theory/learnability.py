@@ -29,11 +29,26 @@ def learnability(risk: Risk, width: float) -> Learnability:
         return Learnability(True, "it is the mean")
     if risk.log_loss_and_slope(width)[0] < math.inf:
         return Learnability(True, f"its utility is finite down to -{width:.6g} (Theorem 1)")
+    if _overflows(risk, width):
+        return Learnability(True, f"its utility only overflows a float before -{width:.6g}")
     return Learnability(
         False,
         f"its utility is -inf at -{width:.6g}, so an outcome too rare to see can move the value "
         "by a fixed amount (Theorem 2)",
     )
+
+
+def _overflows(risk: Risk, width: float) -> bool:
+    """Whether the utility reaches -inf by way of the largest floats, and not at an edge."""
+    finite, infinite = 0.0, -width
+    with np.errstate(all="ignore"):
+        for _ in range(100):
+            middle = (finite + infinite) / 2
+            if risk.utility(np.array([middle]))[0] > -math.inf:
+                finite = middle
+            else:
+                infinite = middle
+        return bool(risk.utility(np.array([finite]))[0] < -1e290)
 
 
 def check_learnable(risk: Risk, width: float) -> None:

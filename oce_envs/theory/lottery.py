@@ -36,7 +36,9 @@ def hard_lottery(risk: Risk, gamma: float) -> HardLottery:
     risk = effective(risk)
     with np.errstate(all="ignore"):
         steepest, left, right = risk.slope(np.array([-horizon, -2e-7, 0.0])).tolist()
-    if right < 1 - 1e-3 and left - right > 1e-3 and math.isfinite(steepest):
+    if not math.isfinite(steepest):
+        p, sensitivity = 1.0, math.inf
+    elif right < 1 - 1e-3 and left - right > 1e-3:
         p = 1 - (1 - right) / (steepest - right) / 2
         sensitivity = -float(risk.utility(np.array([-horizon]))[0])
     else:

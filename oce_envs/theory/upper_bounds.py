@@ -59,6 +59,7 @@ class Setting:
         if width == 0:
             return 0.0
         log_loss, log_slope = effective(self.risk).log_loss_and_slope(width)
+        require(log_loss + log_slope < math.inf, f"a utility that a float can hold at -{width:.6g}")
         union = math.log(2 * self.n_states * self.n_actions) - math.log(self.delta)
         common = 2 * (math.log(gamma * horizon) - log_epsilon)
         if bound == "dkw":

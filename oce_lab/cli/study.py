@@ -37,6 +37,9 @@ def command(
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Use the spec's smaller version.")] = False,
     seed: options.Seed = None,
+    agents: Annotated[
+        list[str] | None, typer.Option("--agent", help="Add your own, as MODULE:NAME.")
+    ] = None,
     jobs: Annotated[int | None, typer.Option(help="Processes; by default, one a core.")] = None,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
     again: Annotated[bool, typer.Option("--redraw", help="Only draw the figures again.")] = False,
@@ -51,7 +54,15 @@ def command(
         raise ValueError("name a study, or give --redraw")
     else:
         try:
-            summary = run_study(name, out, quick=quick, seed=seed, jobs=jobs, scheduler=scheduler)
+            summary = run_study(
+                name,
+                out,
+                quick=quick,
+                seed=seed,
+                agents=agents or (),
+                jobs=jobs,
+                scheduler=scheduler,
+            )
         except KeyboardInterrupt:
             raise InterruptedError("stopped; the same command resumes the study") from None
     if as_json:

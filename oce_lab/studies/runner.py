@@ -1,7 +1,7 @@
 """Running a study to its end, from wherever it stopped."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from oce_lab.studies.coverage import Coverage
 from oce_lab.studies.engines import Engine, open_engine
 from oce_lab.studies.gap import Gap
 from oce_lab.studies.points import Point, expand
-from oce_lab.studies.spec import find_spec, read_spec
+from oce_lab.studies.spec import AgentSpec, find_spec, read_spec
 from oce_lab.studies.store import Store, read_json, write_json
 from oce_lab.studies.threshold import Threshold
 from oce_lab.studies.trials import Batch, Cells, Measure, Result, Trial
@@ -27,12 +27,17 @@ def run_study(
     *,
     quick: bool = False,
     seed: int | None = None,
+    agents: Sequence[str] = (),
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> dict[str, Any]:
-    """Run a shipped study or a TOML file into the folder `out`, and return its summary."""
+    """Run a shipped study or a TOML file into the folder `out`, and return its summary.
+
+    `agents` are import paths, which join the spec's own.
+    """
     path, folder = find_spec(str(study)), Path(out)
     spec = read_spec(path, quick, **({} if seed is None else {"seed": seed}))
+    spec = spec.model_copy(update={"agents": spec.agents + [AgentSpec(id=a) for a in agents]})
     measure, points = _MEASURES[spec.measure](spec), expand(spec, path.parent)
     measure.check(points)
     files = {i.id: i.digest for point in points for i in point.instances if i.digest}

@@ -207,3 +207,21 @@ def test_a_bad_spec_is_refused_before_any_work(spec, tmp_path, old, new, message
     with pytest.raises(ValueError, match=message):
         run_study(spec, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_users_agent_joins_the_baselines(tmp_path):
+    (tmp_path / "stubborn.py").write_text(
+        "class Agent:\n"
+        "    def __init__(self, env, risk, gamma, seed): pass\n"
+        "    def learn(self, total_timesteps): pass\n"
+        "    def predict(self, observation): return 0, None\n"
+    )
+    (tmp_path / "s.toml").write_text(
+        'measure = "gap"\nrisks = ["mean"]\ngamma = 0.5\nseeds = 2\ngrid.total_timesteps = [64]\n'
+        'agents = ["MBOCEVI", {id = "A2C", arguments = {n_steps = 8}}]\n'
+        'environments = [{id = "OCE-HardValue-v0", arguments = {q = [[0, 1]]}}]'
+    )
+    summary = run_study(tmp_path / "s.toml", tmp_path / "out", agents=["stubborn:Agent"], jobs=1)
+    board = {row["agent"]: (row["generative"], row["score"]) for row in summary["leaderboard"]}
+    assert (board["MBOCEVI"], board["stubborn:Agent"]) == ((True, 0), (None, pytest.approx(2)))
+    assert board["A2C"][0] is False

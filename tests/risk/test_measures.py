@@ -82,6 +82,11 @@ def test_cvar_of_a_long_sample_is_the_mean_of_its_worst_part(order):
     assert CVaR(0.05)(sample) == pytest.approx(np.sort(sample)[:10_000].mean(), abs=1e-10)
 
 
+def test_the_logarithmic_utility():
+    eta = (3 - 5**0.5) / 2  # The root of E 1/(1 + X - eta) = 1.
+    assert OCE(np.log1p)([0, 2]) == pytest.approx(eta + math.log((1 - eta) * (3 - eta)) / 2)
+
+
 def test_a_utility_with_an_edge_stops_eta_there():
     risk = OCE(lambda t: np.where(t < -1, -np.inf, np.minimum(t, t / 2)))
     assert risk([0, 10], [0.01, 0.99]) == pytest.approx(1 - 0.01 + 0.99 * 4.5, abs=1e-12)
@@ -104,7 +109,7 @@ def test_a_utility_with_an_edge_stops_eta_there():
         (lambda: OCE(np.tanh), "concave"),
         (lambda: OCE(lambda t: 2 * t), "slopes"),
         (lambda: OCE(lambda t: 0.99 * t), "slopes"),
-        (lambda: OCE(np.log1p), "-inf outside"),
+        (lambda: OCE(lambda t: t * np.nan), "NaN"),
         (lambda: OCE(lambda t: min(t, 0)), "NumPy array"),
         (lambda: Mean()([1, 2], [0.5, 0.6]), "sums to 1.1"),
         (lambda: Mean()([1, 2], [1.5, -0.5]), r"probs\[1\]"),

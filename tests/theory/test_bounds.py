@@ -116,6 +116,8 @@ def test_a_users_utility_gets_the_same_bounds(spelling, bound):
 def test_learnability_follows_the_utility():
     with pytest.raises(ValueError, match="cannot be learned.*-inf"):
         samples_needed(OCE(lambda t: np.where(t < -1, -np.inf, np.minimum(t, 0))), *SETTING)
+    with pytest.raises(ValueError, match="does not apply.*a float"):
+        samples_needed(OCE(Entropic(100).utility), *SETTING)
     neutral = OCE(lambda t: np.where(t < -1, -np.inf, t))
     assert samples_needed(neutral, *SETTING) == samples_needed("mean", *SETTING)
 

@@ -35,15 +35,17 @@ def from_array(policy: Any, domain: Domain, horizon: int | None) -> Floats:
     if not fits:
         forms = " or ".join(f"{name} = {shape}" for name, shape in readings.items())
         raise ValueError(f"the policy has shape {array.shape}, but must be {forms}")
-    if len(fits) == 2 and n_actions > 1:
-        if (array % 1 == 0).all() and (array.sum(axis=1) != 1).any():
+    if len(fits) == 2:
+        if not np.isin(array - domain.first_action, range(n_actions)).all():
+            del fits[1]
+        elif (array.sum(axis=1) != 1).any():
             del fits[0]
-        elif (array % 1 == 0).all():
+        else:
             raise ValueError(
                 f"the policy's shape {array.shape} is ambiguous: it could be {' or '.join(fits)}. "
                 "Give probabilities of shape (horizon, S, A)"
             )
-    rules = array if "horizon" in fits[-1 if array.size == 1 else 0] else array[None]
+    rules = array if "horizon" in fits[0] else array[None]
     return rules - domain.first_action if rules.ndim == 2 else rules
 
 
