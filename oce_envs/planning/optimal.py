@@ -59,6 +59,7 @@ def value_iteration(mdp: MDP, risk: Risk, gamma: float, start: float, iterations
 
 def greedy(q_values: Floats, tie: float = 0.0) -> Ints:
     """The lowest action of each state that is within `tie` of the best."""
-    best = np.take_along_axis(q_values, q_values.argmax(axis=1)[:, None], axis=1)
-    actions: Ints = (q_values >= best - tie).argmax(axis=1)
-    return actions
+    # NumPy reduces along a short last axis slowly.
+    columns = np.ascontiguousarray(q_values.T)
+    good = columns >= columns.max(axis=0) - tie
+    return np.asarray(good.T.argmax(axis=1))

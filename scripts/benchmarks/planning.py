@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,15 @@ class Problem:
         return seconds
 
 
+def _race(entries: list[tuple[Problem, peers.Solver]], seconds: float) -> list[float]:
+    """Best times, from turns that fill `seconds`, so that a busy spell slows every solver."""
+    rounds: list[list[float]] = []
+    began = time.monotonic()
+    while len(rounds) < 2 or time.monotonic() - began < seconds:
+        rounds.append([problem.time(solver, 0.02) for problem, solver in entries])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def _garnet(n_states: int) -> MDP:
     return garnet(n_states, 4, 10)
 
@@ -62,10 +72,7 @@ def against_quantecon(quick: bool) -> None:
         built, mdp = timed(build)
         peer_built, peer = timed(functools.partial(peers.quantecon, mdp, gamma))
         problems = [Problem(mdp, risk, gamma) for risk in RISKS]
-        theirs, ours = np.inf, [np.inf] * len(RISKS)
-        for _ in range(1 if mdp.n_states > 10**5 else 3):
-            theirs = min(theirs, problems[0].time(peer))
-            ours = [min(best, p.time(p.ours)) for best, p in zip(ours, problems, strict=True)]
+        theirs, *ours = _race([(problems[0], peer), *((p, p.ours) for p in problems)], 8)
         ratios = [f"{seconds:.3g} ({seconds / theirs:.2f}x)" for seconds in ours]
         rows.append((name, gamma, built, peer_built, theirs, *ratios))
     header = "model", "gamma", "our build", "its build", "QuantEcon", *RISKS
@@ -115,8 +122,7 @@ def two_threads() -> None:
     rows = []
     for risk in RISKS:
         problem = Problem(_garnet(10**5), risk, 0.99)
-        solvers = [functools.partial(problem.ours, threads) for threads in (1, 2)]
-        one, two = np.min([[problem.time(solver) for solver in solvers] for _ in range(4)], axis=0)
+        one, two = _race([(problem, functools.partial(problem.ours, n)) for n in (1, 2)], 8)
         rows.append((risk, one, two, one / two, np.array_equal(problem.ours(1), problem.ours(2))))
     show("Garnet 1e5", ("risk", "one thread", "two", "speed-up", "identical"), rows)
 
