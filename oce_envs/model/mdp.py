@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from oce_envs.arrays import EPSILON, Bools, Floats, Ints, read_only
 from oce_envs.checks import SUM_TOLERANCE, check_distribution, check_index
-from oce_envs.model.domain import Domain, Labels
+from oce_envs.model.domain import Domain, Label, Labels
 from oce_envs.storage import PathLike
 
 
@@ -75,11 +75,7 @@ class MDP:
         stranded = ~self.has_action[self.next_state] & ~self.terminated
         if stranded.any():
             outcome = int(stranded.argmax())
-            raise self._fault(
-                outcome,
-                f"it leads to state {self.state_labels[self.next_state[outcome]]!r}, which has no "
-                "action; if the episode ends there, mark the outcome as terminated",
-            )
+            raise self._fault(outcome, dead_end(self.state_labels[self.next_state[outcome]]))
 
     def _fault(self, outcome: int, message: str) -> PairError:
         pair = int(np.searchsorted(self.offsets, outcome, side="right")) - 1
@@ -233,6 +229,13 @@ ARRAY_TYPES: dict[str, Any] = {
     "terminated": np.bool_,
     "initial": np.float64,
 }
+
+
+def dead_end(label: Label) -> str:
+    return (
+        f"it leads to state {label!r}, which has no action; if the episode ends there, "
+        "mark the outcome as terminated"
+    )
 
 
 def initial_distribution(domain: Domain, initial: ArrayLike | None) -> Floats:

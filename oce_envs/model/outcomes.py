@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from oce_envs.arrays import Bools, Floats, Ints
 from oce_envs.checks import check_floats, check_indices
 from oce_envs.model.domain import Domain, Label, Labels, check_size
-from oce_envs.model.mdp import MDP, PairError, initial_distribution
+from oce_envs.model.mdp import MDP, PairError, dead_end, initial_distribution
 from oce_envs.storage import MAX_ENTRIES
 
 
@@ -41,7 +41,13 @@ def from_outcomes(
     actions = _labels("action_labels", action_labels, int(a.max()) + 1)
     check_size(len(states), len(actions), size)
 
+    ended = check_flags(terminated, size)
     pair = s * len(actions) + a
+    # A mistyped index is caught here, before arrays of its size are built.
+    if (beyond := (target > s.max()) & ~ended & (np.asarray(probability) != 0)).any():
+        row = int(beyond.argmax())
+        where = f"state {states[s[row]]!r}, action {actions[a[row]]!r}"
+        raise PairError(f"{where}: {dead_end(states[target[row]])}", pair[row])
     listed = np.zeros(len(states) * len(actions), bool)
     listed[pair] = True
     domain = Domain(listed.reshape(len(states), len(actions)), states, actions)
@@ -53,7 +59,7 @@ def from_outcomes(
         if bad.any():
             row = int(bad.argmax())
             raise PairError(f"{domain.name(pair[row])}: {message.format(column[row])}", pair[row])
-    return assemble(domain, pair, target, p, r, check_flags(terminated, size), initial)
+    return assemble(domain, pair, target, p, r, ended, initial)
 
 
 def assemble(

@@ -62,17 +62,20 @@ def fixed_point(
         magnitude = max(-least, most) + max(-low, high)
         error = reach * max(high - centre, centre - low)
         noise = backup.rounding(values, magnitude, math.inf)
-        if error <= target or span <= 4 * noise or stepper.exhausted:
+        stalled = stepper.stalls >= _PATIENCE
+        if error <= target or span <= 4 * noise or stalled:
             noise = backup.rounding(values, magnitude, target / horizon / 2)
             floor = horizon * noise + 4 * EPSILON * abs(shift)
             sweeps_in_noise += span <= 4 * noise
             hopeless = stepper.exhausted or sweeps_in_noise > (2 if floor > target else _PATIENCE)
+            if stalled and floor > (target if strict else 1e-6 * scale):
+                hopeless = True  # So close to gamma = 1, rounding also wrecks the steps.
             error += floor
             if error <= target or (hopeless and not strict):
                 tie = 2 * min(error, noise + target / horizon)
                 return FixedPoint(backup.improved[:-1] + shift, backup.q_values + shift, error, tie)
             if hopeless:
-                raise unreachable(tol, error, scale)
+                raise unreachable(tol, floor if floor > target else error, scale)
         needed = target / horizon / 2
         first_span = first_span or span
         if needed < span < first_span:
@@ -97,7 +100,7 @@ class _Stepper:
         self.stalls = self.slow_steps = 0
         self.sweeps = _FEWEST_SWEEPS
         # Plain sweeps need H/3 steps to set a record, so a long horizon earns more patience.
-        self.patience = _PATIENCE + int(0.05 / (1 - backup.gamma))
+        self.patience = _PATIENCE + min(int(0.05 / (1 - backup.gamma)), 1000)
         self.falling_back = False
 
     @property

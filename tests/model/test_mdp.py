@@ -68,6 +68,8 @@ def test_a_model_is_immutable_and_does_not_alias_its_input():
         ({"next_state": [0, -1, 1]}, r"next_state\[1\] is -1"),
         ({"state": [0, 0.5, 1]}, r"state\[1\] is 0.5"),
         ({"next_state": [0, 2, 1]}, "state 2, which has no action.*terminated"),
+        ({"next_state": [0, 2 * 10**8, 2]}, "state 200000000, which has no action"),
+        ({"state": [0, 0, 2], "next_state": [0, 1, 2]}, "state 1, which has no action"),
         ({"reward": [0, 1]}, "reward has shape"),
         ({"initial": [0.5, 0.6]}, "initial sums to"),
         ({"initial": -1}, "initial state -1 is out of range"),

@@ -98,6 +98,8 @@ def test_the_error_bound_covers_rounding(gamma):
 def test_an_unreachable_tolerance_raises():
     with pytest.raises(ValueError, match="out of reach.*Pass tol="):
         solve(garnet(), "mean", 0.99, tol=1e-17)
+    with pytest.raises(ValueError, match="out of reach"):
+        solve(gym.make("FrozenLake-v1"), "cvar:0.9", 1 - 1e-9)
 
 
 @pytest.mark.parametrize("risk", ["mean", "cvar:0.5"])
