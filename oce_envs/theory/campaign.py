@@ -75,7 +75,7 @@ class Campaign:
                     requests = self._requests(blame, self.proven / epsilon, left)
                 if not requests.any():
                     break
-                left -= sum(requests.tolist())
+                left = max(left - sum(requests.tolist()), 0)
                 try:
                     self.source.draw(requests, generator)
                 finally:

@@ -1,5 +1,9 @@
 """Where batches run. An engine yields their outcomes as they finish, in any order."""
 
+import os
+import signal
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +21,9 @@ def open_engine(jobs: int | None, scheduler: str | None) -> Iterator[Engine]:
         import joblib
 
         n_jobs = -1 if jobs in (None, -1) else check_count("jobs", jobs)
-        parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
+        parallel = joblib.Parallel(
+            n_jobs, return_as="generator_unordered", batch_size=1, initializer=_follow_parent
+        )
         yield lambda batches: parallel(map(joblib.delayed(run_batch), batches))
         return
     try:
@@ -26,6 +32,19 @@ def open_engine(jobs: int | None, scheduler: str | None) -> Iterator[Engine]:
         raise ValueError("--scheduler needs the extra oce-envs[dask]") from None
     with distributed.Client(scheduler, timeout=15, set_as_default=False) as client:
         yield lambda batches: _on_cluster(client, batches)
+
+
+def _follow_parent() -> None:
+    """In a worker: leave Ctrl-C to the parent, and exit if the parent is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _on_cluster(client: Any, batches: list[Batch]) -> Iterator[Outcomes]:

@@ -96,9 +96,10 @@ def test_a_lucky_single_sample_and_a_lucky_instance_do_not_count(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_study_resumes_to_the_same_results(spec, tmp_path, stop):
     out = tmp_path / "stopped"
-    with start_until_under_way(spec, out, "--jobs", "1") as process:
+    with start_until_under_way(spec, out, "--jobs", "2") as process:
         process.send_signal(stop)
-        assert "Traceback" not in process.stderr.read()
+        # The pipe closes only when the workers have gone too.
+        assert "Traceback" not in process.communicate(timeout=120)[1]
     assert not (out / "summary.json").exists()
     before = finished(out)
     summary = run_study(spec, out, jobs=2)
