@@ -4,7 +4,6 @@ import csv
 import difflib
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import pyarrow.csv
 
 from oce_envs.arrays import Bools, Floats, Ints
 from oce_envs.model.domain import Label, Labels
+from oce_envs.model.labels import NUMBER, ascending, find_labels, fold, guard, parse_label
 from oce_envs.storage import MAX_ENTRIES, PathLike, existing_file
 
 _SYNONYMS = {
@@ -34,9 +34,6 @@ _SEPARATORS = ",;\t|"
 _HEADER_LINES = 100
 _TRUE, _FALSE = ("1", "1.0", "true", "yes", "t", "y"), ("0", "0.0", "false", "no", "f", "n", "")
 _MISSING = {"", "nan", "n/a", "#n/a"}
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_INTEGER = re.compile(r"([+-]?[0-9]+)([.,]0{1,2})?")
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 class Sheet:
@@ -183,7 +180,7 @@ class Sheet:
                 text = pc.replace_substring(text, "\u2212", "-")
                 text = pc.replace_substring_regex(text, r"\s*%$", "e-2")
                 text = pc.if_else(pc.equal(text, ""), blank, text)
-                malformed = pc.invert(pc.match_substring_regex(text, _NUMBER))
+                malformed = pc.invert(pc.match_substring_regex(text, NUMBER))
                 self._refuse(name, malformed, "is not a number")
                 numbers = pc.cast(text, pa.float64())
             self._refuse(name, pc.invert(pc.is_finite(numbers)), "is not a finite number")
@@ -237,10 +234,10 @@ class Sheet:
         """The labels that these columns use, ascending, and the columns as indices into them."""
         encoded = {name: self._encode(name) for name in names}
         distinct = {label for used, _ in encoded.values() for label in used}
-        labels = tuple(sorted(distinct, key=_ascending))
+        labels = tuple(sorted(distinct, key=ascending))
         spellings: dict[Label, Label] = {}
         for label in labels:
-            if (other := spellings.setdefault(_fold(label), label)) != label:
+            if (other := spellings.setdefault(fold(label), label)) != label:
                 for name in names:
                     unsure = pc.equal(self._columns[name], str(label))
                     self._refuse(name, unsure, f"differs only in letter case from {other!r}")
@@ -259,46 +256,15 @@ class Sheet:
         return found
 
 
-def parse_label(text: str) -> Label:
-    """An integer if the text is one. Otherwise the text, less the guard against formulas."""
-    if match := _INTEGER.fullmatch(text):
-        return int(match[1])
-    text = unicodedata.normalize("NFC", text)
-    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
-
-
-def find_labels(labels: Labels, wanted: Iterable[Label]) -> list[int]:
-    """The index of each wanted label, in any letter case, or -1."""
-    index = {_fold(label): i for i, label in enumerate(labels)}
-    index |= {label: i for i, label in enumerate(labels)}
-    return [index.get(label, index.get(_fold(label), -1)) for label in wanted]
-
-
 def write_sheet(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
-    """Write columns of Python values. Text that a spreadsheet would run gets a leading quote."""
+    """Write columns of Python values, in which text stays text."""
     with path.open("w", encoding="utf-8", newline="") as file:
         # Quoted text stays one cell in a spreadsheet that splits on semicolons too.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         for row in itertools.chain([columns], zip(*columns.values(), strict=True)):
-            writer.writerow(
-                [f"'{x}" if isinstance(x, str) and _FORMULA.match(x) else x for x in row]
-            )
+            writer.writerow(map(guard, row))
 
 
 def _column_name(cell: str) -> str:
     name = re.sub(r"[\W_]", "", cell.lower())
     return _SYNONYMS.get(name, name)
-
-
-def _fold(label: Label) -> Label:
-    return parse_label(label.casefold()) if isinstance(label, str) else label
-
-
-def _ascending(label: Label) -> tuple[Any, ...]:
-    """Numbers first, then names, in which "s2" comes before "s10"."""
-    if isinstance(label, int):
-        return 0, label
-    if re.match(_NUMBER, label):
-        return 0, float(label)
-    parts = re.split(r"([0-9]+)", label.casefold())
-    return 1, [int(part) if i % 2 else part for i, part in enumerate(parts)], label

@@ -7,6 +7,7 @@ import typer
 
 from oce_envs import MDP
 from oce_envs.model.environments import as_mdp
+from oce_envs.model.labels import find_labels, parse_label
 from oce_lab.models import open_model
 
 Model = Annotated[str, typer.Argument(help="An environment's id, or a .csv or .npz file.")]
@@ -41,8 +42,6 @@ def load(model: str, settings: list[str] | None, start: str | None) -> tuple[Any
     source = open_model(model, dict(map(_parse_setting, settings or [])))
     mdp = as_mdp(source)
     if start is not None:
-        from oce_envs.model.sheet import find_labels, parse_label
-
         labels = mdp.state_labels
         (index,) = find_labels(labels, [parse_label(start)])
         if index < 0:
