@@ -60,6 +60,14 @@ def _tiles(count: int) -> tuple[Figure, Any]:
     return figure, axes[:count]
 
 
+def _mark_grid(panel: Any, x: Any) -> None:
+    """Ticks at the grid's own values: a log axis's default ones collide on a short range."""
+    ticks = np.unique(x)
+    ticks = ticks[:: -(-ticks.size // 6)]
+    panel.set_xticks(ticks, [f"{t:.0f}" if 1e3 <= t < 1e5 else f"{t:.3g}" for t in ticks])
+    panel.minorticks_off()
+
+
 def _threshold(summary: dict[str, Any]) -> Figure:
     keys = "environment", "target", "series"
     groups, fits = _grouped(summary["results"], *keys), _grouped(summary["fits"], *keys, "agent")
@@ -87,8 +95,7 @@ def _threshold(summary: dict[str, Any]) -> Figure:
                     x, bound, dashes, color=shade, marker="." if x.size == 1 else "", label=label
                 )
         panel.set(xscale="log", yscale="log", ylabel=summary["y"])
-        if np.ptp(np.log10(x)) > 2:
-            panel.minorticks_off()
+        _mark_grid(panel, x)
         panel.set_xlabel(literal(_AXES.get(summary["x"], summary["x"])))
         panel.set_title(literal(title), fontsize=10)
     return figure
@@ -108,6 +115,7 @@ def _gap(summary: dict[str, Any]) -> Figure:
             ends = np.maximum(_column(mine, "gap_low"), 0), _column(mine, "gap_high")
             panel.fill_between(x, *ends, color=shade, alpha=0.12, linewidth=0)
         panel.set(xscale="log", xlabel="samples allowed", ylabel="exact gap to the optimum")
+        _mark_grid(panel, _column(rows, "x"))
         panel.set_title(literal(", ".join(key)), fontsize=10)
     return figure
 
