@@ -81,7 +81,8 @@ class Threshold(Measure):
         clearly = rates.highest(proportion_interval(rates.failures, rates.trials)[0] > point.delta)
         if not clearly and rates.levels[0] > 1:
             return [4 ** (((int(rates.levels[0]) - 1).bit_length() - 1) // 2)]
-        doubtful = rates.highest(rates.failures > rates.trials * point.delta / 2)
+        # With no clear failure anywhere, even one may be the foot of a narrow peak between levels.
+        doubtful = rates.highest(rates.failures > rates.trials * point.delta / 2 * bool(clearly))
         low, high = max(clearly, doubtful / 16), min(3 * doubtful, rates.levels[-1])
         per = self.spec.levels_per_doubling
         return {n for k in range(53 * per) if low <= (n := round(2 ** (k / per))) <= high}
