@@ -95,11 +95,13 @@ def test_a_lucky_single_sample_and_a_lucky_instance_do_not_count(tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_study_resumes_to_the_same_results(spec, tmp_path, stop):
+    spec.write_text(SPEC.replace("seeds = 30", "seeds = 200"))
     out = tmp_path / "stopped"
     with start_until_under_way(spec, out, "--jobs", "2") as process:
         process.send_signal(stop)
         # The pipe closes only when the workers have gone too.
-        assert "Traceback" not in process.communicate(timeout=120)[1]
+        errors = process.communicate(timeout=120)[1]
+    assert stop == signal.SIGKILL or "resumes" in errors.splitlines()[-1]
     assert not (out / "summary.json").exists()
     before = finished(out)
     summary = run_study(spec, out, jobs=2)
@@ -111,7 +113,7 @@ def test_a_stopped_study_resumes_to_the_same_results(spec, tmp_path, stop):
 def test_dask_gives_the_same_results_though_a_worker_dies(spec, tmp_path):
     import distributed
 
-    spec.write_text(SPEC.replace("seeds = 30", "seeds = 150"))
+    spec.write_text(SPEC.replace("seeds = 30", "seeds = 300"))
     processes, contact = [], tmp_path / "scheduler.json"
 
     def launch(*words):
