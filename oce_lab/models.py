@@ -8,10 +8,11 @@ from typing import Any
 import gymnasium as gym
 
 from oce_envs import MDP
+from oce_envs.model.files import SUFFIXES
 
 
 def is_file(name: str) -> bool:
-    return Path(name).suffix.lower() in (".csv", ".tsv", ".txt", ".npz") or Path(name).is_file()
+    return Path(name).suffix.lower() in SUFFIXES or Path(name).is_file()
 
 
 def open_model(name: str, arguments: Mapping[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from oce_envs.arrays import Bools, Floats, Ints
 from oce_envs.checks import check_count, check_index, check_number
 from oce_envs.jit import compiled
 from oce_envs.planning.optimal import greedy
-from oce_envs.risk import RiskLike
+from oce_envs.risk import Risk, RiskLike
 from oce_envs.sampling.source import describe
 from oce_envs.storage import Arrays
 from oce_envs.theory.learnability import check_learnable, effective
@@ -46,7 +46,7 @@ class OCEQLearning(Agent):
         check_learnable(self.risk, declared.width(self.gamma) if declared.reward_bounds else 1.0)
         self.exploration = check_number("exploration", exploration, 0, 1, "[]")
         self.decay = check_number("decay", decay, 0.5, 1, "(]")
-        self._attach(env)
+        self._env = _single(env)
         self._tables = np.zeros((len(_TABLES), *domain.available.shape))
         self._tables[0, ~domain.available] = -np.inf
 
@@ -66,11 +66,12 @@ class OCEQLearning(Agent):
         total = check_count("total_timesteps", total_timesteps)
         if self._env is None:
             raise detached()
+        risk = effective(self.risk)
         state = self._index(self._env.reset(seed=int(self._generator.integers(2**31)))[0])
         try:
             for done in range(0, total, _BATCH):
                 steps, state = self._play(self._env, state, min(_BATCH, total - done))
-                self._update(*map(np.array, zip(*steps, strict=True)))
+                self._update(risk, *map(np.array, zip(*steps, strict=True)))
                 if done % (128 * _BATCH) == 0:
                     progress.report("Learning", done / total)
         finally:
@@ -102,7 +103,13 @@ class OCEQLearning(Agent):
         return steps, state
 
     def _update(
-        self, state: Ints, action: Ints, reward: Floats, next_state: Ints, terminated: Bools
+        self,
+        risk: Risk,
+        state: Ints,
+        action: Ints,
+        reward: Floats,
+        next_state: Ints,
+        terminated: Bools,
     ) -> None:
         q, eta, visits = self._tables[:3]
         x = reward / self.gamma + np.where(terminated, 0.0, q[next_state].max(axis=1))
@@ -111,7 +118,6 @@ class OCEQLearning(Agent):
             where = self.domain.name(state[k] * self.domain.n_actions + action[k])
             raise ValueError(f"{where}: the reward {reward[k]} is not finite, or no action follows")
         used = np.where(visits[state, action] > 0, eta[state, action], x)
-        risk = effective(self.risk)
         with np.errstate(all="ignore"):
             worth, slope = used + risk.utility(x - used), risk.slope(x - used)
         _apply(self._tables, state, action, x, worth, slope, self.gamma, self.decay)
@@ -125,10 +131,14 @@ class OCEQLearning(Agent):
         self._tables = np.array([arrays[name] for name in _TABLES])
 
     def _attach(self, env: Any) -> None:
-        if not isinstance(env, gym.Env):
-            raise ValueError(f"OCEQLearning needs one Gymnasium environment, not {env!r}")
-        describe(env)[0].check_same_spaces(self.domain, "the saved agent")
+        describe(_single(env))[0].check_same_spaces(self.domain, "the saved agent")
         self._env = env
+
+
+def _single(env: Any) -> gym.Env[Any, Any]:
+    if not isinstance(env, gym.Env):
+        raise ValueError(f"OCEQLearning needs one Gymnasium environment, not {env!r}")
+    return env
 
 
 @compiled

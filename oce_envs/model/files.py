@@ -8,6 +8,7 @@ from oce_envs.model.domain import parse_header
 from oce_envs.model.mdp import ARRAY_TYPES, MDP
 from oce_envs.storage import PathLike, read_archive, write_archive
 
+SUFFIXES = (".npz", ".csv", ".tsv", ".txt")
 _VERSION = 1
 
 
@@ -30,7 +31,7 @@ def save(mdp: MDP, path: PathLike) -> None:
 
 def _is_archive(path: PathLike) -> bool:
     suffix = Path(path).suffix.lower()
-    if suffix not in (".npz", ".csv", ".tsv", ".txt"):
+    if suffix not in SUFFIXES:
         raise ValueError(f"a model's file must end in .csv or .npz, unlike {path}")
     return suffix == ".npz"
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from oce_envs.arrays import Floats
@@ -27,3 +28,8 @@ class Solution:
     def changes_over_time(self) -> bool:
         """Whether `policy` has one row a step."""
         return self.policy.ndim > (1 if self.policy.dtype.kind == "i" else 2)
+
+    @property
+    def first_rule(self) -> NDArray[Any]:
+        """What the policy does at step 0: actions (S,), or probabilities (S, A)."""
+        return np.asarray(self.policy[0]) if self.changes_over_time else self.policy

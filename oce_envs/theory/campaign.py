@@ -151,9 +151,7 @@ class Campaign:
             backup.sweep(values)
             plug_in.sweep(values)
             banded, plain = (b.q if by_pair else b.improved[:-1] for b in (backup, plug_in))
-            slack = np.abs(
-                np.subtract(banded, plain, out=np.zeros(plain.size), where=plain > -np.inf)
-            )
+            slack = np.abs(width(plain, banded))
             benefit += slack * _influence(backup.linearise(values, by_pair), seeds, chosen, steps)
         return benefit
 

@@ -1,13 +1,11 @@
 """`oce bounds`."""
 
-import dataclasses
 import math
 from typing import Annotated, Any
 
 import typer
 
 from oce_envs import OCE
-from oce_envs.sampling.declarations import Declarations
 from oce_envs.theory.bounds import all_bounds, make_setting
 from oce_envs.theory.learnability import learnability
 from oce_envs.theory.upper_bounds import UPPER_BOUNDS, NotApplicable, Setting, format_count
@@ -43,9 +41,16 @@ def command(
         raise ValueError("give either --epsilon or --samples")
     if model is not None and n_states is None and n_actions is None:
         mdp = options.load(model, settings, None)[1]
-        setting = dataclasses.replace(
-            make_setting(measure, gamma, delta, mdp.n_states, mdp.n_actions, target=target),
-            declared=Declarations(mdp.reward_bounds, mdp.can_terminate, mdp.rewards_vary),
+        setting = make_setting(
+            measure,
+            gamma,
+            delta,
+            mdp.n_states,
+            mdp.n_actions,
+            target=target,
+            reward_bounds=mdp.reward_bounds,
+            can_terminate=mdp.can_terminate,
+            rewards_vary=mdp.rewards_vary,
             max_outcomes=options.max_outcomes(mdp),
         )
     elif model is None and n_states is not None and n_actions is not None:

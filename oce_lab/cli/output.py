@@ -108,8 +108,7 @@ def labels(mdp: MDP) -> dict[str, Any]:
 def print_solution(mdp: MDP, solution: Solution, as_json: bool, **setting: Any) -> None:
     if as_json:
         return print_json(vars(solution) | labels(mdp))
-    first_rule = solution.policy[0] if solution.changes_over_time else solution.policy
-    print_states(mdp, first_rule, {"value": solution.values})
+    print_states(mdp, solution.first_rule, {"value": solution.values})
     print_facts(
         {name: value for name, value in setting.items() if value is not None}
         | {"start": describe_start(mdp), "start value": solution.start_value}

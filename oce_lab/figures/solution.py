@@ -8,8 +8,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from oce_envs import MDP, Solution
 from oce_envs.arrays import Floats, Ints
-from oce_envs.envs.layouts import Graph, Grid, Layout, Line, Lotteries
-from oce_envs.envs.rendering import chances_of_good
+from oce_envs.envs.layouts import Grid, Layout, Line, Lotteries
+from oce_envs.envs.rendering import CELL_COLOURS, chances_of_good
 from oce_envs.storage import PathLike
 from oce_lab.figures.canvas import colour, literal, panels, save
 
@@ -19,9 +19,7 @@ _MOST_ARROWS = 3000
 
 def draw_solution(layout: Layout, mdp: MDP, solution: Solution, title: str, path: PathLike) -> None:
     """With a horizon, the first step's policy is drawn."""
-    actions = (
-        solution.policy[0] if solution.changes_over_time else solution.policy
-    ) - mdp.first_action
+    actions = solution.first_rule - mdp.first_action
     if isinstance(layout, Grid):
         shape = np.clip(len(layout.rows) / len(layout.rows[0]), 0.25, 1.2)
         figure, (panel,) = panels(1, 1, 7, 5.8 * shape + 0.5)
@@ -31,14 +29,7 @@ def draw_solution(layout: Layout, mdp: MDP, solution: Solution, title: str, path
         _lotteries(panel, mdp, solution.values, actions)
     else:
         figure, (top, bottom) = panels(2, 1, 7, 2, sharex=True)
-        _curves(
-            top,
-            bottom,
-            layout if isinstance(layout, Line) else Graph(),
-            mdp,
-            solution.values,
-            actions,
-        )
+        _curves(top, bottom, layout, mdp, solution.values, actions)
     figure.suptitle(literal(title))
     save(figure, path)
 
@@ -48,7 +39,7 @@ def draw_map(panel: Any, grid: Grid, values: Floats | None = None) -> Any:
     cells = np.array([list(row) for row in grid.rows])
     kinds = np.select([cells == kind for kind in "GC#"], [1, 2, 3])
     panel.imshow(
-        kinds, cmap=ListedColormap(["#e8edf2", "#6cc5a5", "#4a3b47", "#98a0a8"]), vmin=0, vmax=3
+        kinds, cmap=ListedColormap([CELL_COLOURS[kind] for kind in ".GC#"]), vmin=0, vmax=3
     )
     if cells.size <= _MOST_ARROWS:
         for row, column in np.argwhere(np.isin(cells, ["S", "G"])):
@@ -95,9 +86,7 @@ def _lotteries(panel: Any, mdp: MDP, values: Floats, actions: Ints) -> None:
     panel.set_axis_off()
 
 
-def _curves(
-    top: Any, bottom: Any, layout: Line | Graph, mdp: MDP, values: Floats, actions: Ints
-) -> None:
+def _curves(top: Any, bottom: Any, layout: Layout, mdp: MDP, values: Floats, actions: Ints) -> None:
     # A state in which the episode is already over has nothing to show.
     states = np.flatnonzero(~mdp.idle)
     line = layout if isinstance(layout, Line) else Line("state")

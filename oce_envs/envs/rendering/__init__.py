@@ -5,6 +5,8 @@ import numpy as np
 from oce_envs.arrays import Floats
 from oce_envs.model.mdp import MDP
 
+CELL_COLOURS = {".": "#e8edf2", "S": "#bcdcf2", "G": "#6cc5a5", "C": "#4a3b47", "#": "#98a0a8"}
+
 
 def window(size: int, centre: int, most: int) -> range:
     """At most `most` of `size` positions, around `centre`."""

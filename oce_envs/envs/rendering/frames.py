@@ -9,15 +9,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from oce_envs.envs.layouts import Grid, Layout, Line, Lotteries
-from oce_envs.envs.rendering import chances_of_good, successors, window
+from oce_envs.envs.rendering import CELL_COLOURS, chances_of_good, successors, window
 from oce_envs.model.mdp import MDP
 
 Point = tuple[float, float]
 
 # Drawn at twice the size and then reduced, which smooths the edges.
 _WIDTH, _HEIGHT = 960, 640
-_AGENT, _PLAIN, _INK, _FAINT = "#E69F00", "#e8edf2", "#222222", "#b4bcc4"
-_CELLS = {".": _PLAIN, "S": "#bcdcf2", "G": "#6cc5a5", "C": "#4a3b47", "#": "#98a0a8"}
+_AGENT, _PLAIN, _INK, _FAINT = "#E69F00", CELL_COLOURS["."], "#222222", "#b4bcc4"
 
 
 def draw_frame(layout: Layout, mdp: MDP, state: int) -> NDArray[np.uint8]:
@@ -71,7 +70,7 @@ def _grid(pen: Any, grid: Grid, state: int) -> None:
     for i, r in enumerate(rows):
         for j, c in enumerate(columns):
             x, y, cell = left + j * side, top + i * side, grid.rows[r][c]
-            pen.rectangle((x, y, x + side, y + side), _CELLS[cell], "white", 2)
+            pen.rectangle((x, y, x + side, y + side), CELL_COLOURS[cell], "white", 2)
             if (r, c) == (row, column):
                 _node(pen, (x + side / 2, y + side / 2), side / 3, "", _AGENT)
             elif cell in "SG":
