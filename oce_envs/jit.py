@@ -25,13 +25,21 @@ if sys.platform != "win32":
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def compiled(function: Function) -> Function:
+def summing(function: Function) -> Function:
+    """A kernel whose sums may be taken in any order, which lets the compiler vectorise them.
+
+    The order is the same in every run on one processor, and our bounds on rounding hold for all.
+    """
+    return compiled(function, fastmath={"reassoc", "nsz"})
+
+
+def compiled(function: Function, **options: Any) -> Function:
     """`numba.njit`. Without a safe folder for the cache, each process compiles for itself.
 
     A kernel may call only kernels of its own file: numba does not see an edit to another file,
     and would serve a stale cache.
     """
-    njit = functools.partial(numba.njit, function, nogil=True, error_model="numpy")
+    njit = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
     try:
         kernel = njit(cache=True)
     except RuntimeError:  # Numba found no folder that it can write to.

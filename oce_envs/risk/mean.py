@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oce_envs.arrays import Floats, Ints
-from oce_envs.jit import compiled
+from oce_envs.jit import summing
 from oce_envs.risk.base import Risk, Rows, Traits
 
 
@@ -36,7 +36,7 @@ class Mean(Risk):
         _mean(rows.offsets, rows.values, rows.probs, rows.risks, rows.weights)
 
 
-@compiled
+@summing
 def _mean(offsets: Ints, x: Floats, p: Floats, risks: Floats, weights: Floats) -> None:
     for row in range(offsets.size - 1):
         total = 0.0
