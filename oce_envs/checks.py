@@ -102,8 +102,13 @@ def check_exact(name: str, values: ArrayLike, dtype: Any) -> NDArray[Any]:
     return converted
 
 
-def check_indices(name: str, values: ArrayLike, size: int, first: int = 0) -> Ints:
-    """`check_index` for an array. Floats that are whole numbers will do."""
+def check_indices(
+    name: str, values: ArrayLike, size: int, first: int = 0, *, copy: bool = True
+) -> Ints:
+    """`check_index` for an array. Floats that are whole numbers will do.
+
+    Without `copy`, signed integers from 0 are returned as they are, and not as new int64.
+    """
     array = np.asarray(values)
     if array.dtype.kind not in "iu":
         array = check_floats(name, array)
@@ -116,7 +121,7 @@ def check_indices(name: str, values: ArrayLike, size: int, first: int = 0) -> In
             f"{name}[{position}] is {array.flat[position]}, which is out of range: "
             f"it must be a whole number from {first} to {first + size - 1}"
         )
-    return array.astype(np.int64) - first
+    return array.astype(np.int64) - first if copy or first or array.dtype.kind != "i" else array
 
 
 def check_distribution(name: str, values: ArrayLike, size: int) -> Floats:

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import math
 import reprlib
+import struct
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -254,13 +255,12 @@ class _Search:
     ) -> None:
         """Turn a batch into arrays, which take far less memory than lists."""
         states, actions = pairs[::2], pairs[1::2]
-        ends = np.fromiter(stops, np.int64, len(stops))
-        sizes: Ints = ends - np.append(0, ends[:-1])
+        sizes: Ints = np.diff(_array(stops, "q"), prepend=0)
         pair = np.repeat(np.arange(sizes.size), sizes)
 
         def floats(name: str, column: list[Any]) -> Floats:
             try:
-                return np.fromiter(column, np.float64, len(column))
+                return _array(column, "d")
             except (TypeError, ValueError, OverflowError):
                 k = next(k for k, entry in enumerate(column) if not _is_number(entry))
                 raise ValueError(
@@ -268,7 +268,7 @@ class _Search:
                     f"not a number. An outcome is {_FORM}"
                 ) from None
 
-        batch: Columns = {"size": sizes, "next_state": np.fromiter(successors, np.int32, pair.size)}
+        batch: Columns = {"size": sizes, "next_state": _array(successors, "i")}
         batch |= {name: floats(name, column) for name, column in listed.items()}
         totals = np.bincount(pair, batch["probability"], sizes.size)
         if not (right := np.abs(totals - 1) <= SUM_TOLERANCE).all():
@@ -298,9 +298,18 @@ class _Search:
             batch["action"] = order[batch["action"]]
         has_action = np.zeros(len(states), bool)
         has_action[batch["state"]] = True
-        batch["terminated"] |= ~has_action[batch["next_state"]]
-        batch |= {name: position[batch[name]] for name in ("state", "next_state")}
+        if not has_action.all():
+            batch["terminated"] |= ~has_action[batch["next_state"]]
+        batch |= {name: position.astype(np.int32)[batch[name]] for name in ("state", "next_state")}
         return fields_from_indices(_by_outcome(batch), initial, states, actions)
+
+
+def _array(column: list[Any], code: str) -> Any:
+    """`struct` converts plain numbers twice as fast as NumPy does."""
+    try:
+        return np.frombuffer(struct.Struct(f"{len(column)}{code}").pack(*column), code)
+    except (struct.error, OverflowError):
+        return np.fromiter(column, code, len(column))
 
 
 def _by_outcome(batch: Columns) -> Columns:

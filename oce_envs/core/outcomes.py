@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oce_envs.arrays import Bools
+from oce_envs.arrays import Bools, stable_order
 from oce_envs.checks import MAX_ENTRIES, check_floats, check_indices
 from oce_envs.core.domain import Domain, check_shared_actions, check_size, initial_distribution
 from oce_envs.core.labels import Label, Labels, check_labels, in_order, is_integer
@@ -153,12 +153,13 @@ def fields_from_indices(
     size, numbers = check_columns(**columns), dict(columns)
     most_states = MAX_ENTRIES if state_labels is None else len(state_labels)
     most_actions = MAX_ENTRIES if action_labels is None else len(action_labels)
-    s = check_indices("state", numbers.pop("state"), most_states)
-    a = check_indices("action", numbers.pop("action"), most_actions)
-    successor = check_indices("next_state", numbers.pop("next_state"), most_states)
+    s = check_indices("state", numbers.pop("state"), most_states, copy=False)
+    a = check_indices("action", numbers.pop("action"), most_actions, copy=False)
+    successor = check_indices("next_state", numbers.pop("next_state"), most_states, copy=False)
     states = _labels("state_labels", state_labels, int(max(s.max(), successor.max())) + 1)
     actions = _labels("action_labels", action_labels, int(a.max()) + 1)
-    pair = s * len(actions) + a
+    pair = np.multiply(s, len(actions), dtype=np.int64)
+    pair += a
     if not stored:
         check_shared_actions(len(states), len(actions), pair)
     check_size(len(states), len(actions), size)
@@ -207,25 +208,32 @@ def assemble(domain: Domain, columns: Columns, initial: Any = None) -> Fields:
 def merge(columns: Columns, mass: str) -> Columns:
     """New columns, sorted, in which equal outcomes are merged and the column `mass` is added up."""
     numbers = {name: column for name, column in columns.items() if name != mass}
-    key = (numbers.pop("pair").astype(np.int64) << 30) | numbers.pop("terminated")
-    key |= numbers.pop("next_state").astype(np.int64) << 1
+    successor = numbers.pop("next_state")
+    key = np.multiply(numbers.pop("pair"), int(successor.max(initial=0)) + 1, dtype=np.int64)
+    key += successor
+    key <<= 1
+    key |= numbers.pop("terminated")
     if (key[1:] > key[:-1]).all():
         return {name: column.copy() for name, column in columns.items()}
-    order = np.argsort(key)
-    key = key[order]
+    order = stable_order(key)
+    key = key.take(order)
     same = key[1:] == key[:-1]
+    if not same.any():
+        del key
+        return {name: column.take(order) for name, column in columns.items()}
     shared = np.flatnonzero(np.append(same, False) | np.append(False, same))
-    rows = order[shared]
+    rows, tied = order[shared], same[shared[:-1]]
     # Ties go by the reward and then by the signals' names, whatever the order of the columns.
-    ties = (numbers[name][rows] for name in sorted(numbers, reverse=True))
-    order[shared] = rows[np.lexsort((rows, *ties, key[shared]))]
-    for column in numbers.values():
-        tied = column[order[shared]]
-        same[shared[:-1]] &= tied[1:] == tied[:-1]
+    ties = (numbers[name][rows] for name in sorted(numbers))
+    if varying := [x for x in ties if ((x[1:] != x[:-1]) & tied).any()]:
+        within = stable_order(key[shared], *varying)
+        order[shared] = rows[within]
+        for x in (x[within] for x in varying):
+            same[shared[:-1]] &= x[1:] == x[:-1]
     starts = np.flatnonzero(np.append(True, ~same))
     first = order[starts]
     return {
-        name: np.add.reduceat(column[order], starts) if name == mass else column[first]
+        name: np.add.reduceat(column.take(order), starts) if name == mass else column.take(first)
         for name, column in columns.items()
     }
 
