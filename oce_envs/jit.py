@@ -9,15 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-# Numba takes anything named `coverage` for coverage.py, and crashes on a folder of that name, such
-# as the results of our coverage study. Hide the name, unless coverage.py is already in use.
-_hide_coverage = sys.modules.setdefault("coverage", cast(Any, None)) is None
-try:
-    import numba
-finally:
-    if _hide_coverage:
-        del sys.modules["coverage"]
-
 if sys.platform != "win32":
     import grp
     import pwd
@@ -39,17 +30,51 @@ def compiled(function: Function, **options: Any) -> Function:
     A kernel may call only kernels of its own file: numba does not see an edit to another file,
     and would serve a stale cache.
     """
-    njit = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    return cast(Function, _Kernel(function, nogil=True, error_model="numpy", **options))
+
+
+@functools.cache
+def load_numba() -> Any:
+    """Numba takes longer to load than all the rest, so it waits for the first kernel."""
+    # Numba takes anything named `coverage` for coverage.py, and crashes on a folder of that name,
+    # such as the results of our coverage study. Hide the name, unless coverage.py is in use.
+    hide_coverage = sys.modules.setdefault("coverage", cast(Any, None)) is None
     try:
-        kernel = njit(cache=True)
-    except RuntimeError:  # Numba found no folder that it can write to.
-        return cast(Function, njit())
-    if numba.config.DISABLE_JIT:
-        return function
-    folder = Path(kernel.stats.cache_path)
-    # Loading a cache runs the code in it. Python already runs what is in `__pycache__`.
-    safe = folder == Path(inspect.getfile(function)).with_name("__pycache__") or _is_private(folder)
-    return cast(Function, kernel if safe else njit())
+        import numba
+    finally:
+        if hide_coverage:
+            sys.modules.pop("coverage", None)
+    return numba
+
+
+class _Kernel:
+    """Stands for numba's dispatcher, also inside other kernels, and makes it when it is needed."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self.py_func, self._options = function, options
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._dispatcher(*arguments, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_dispatcher":  # Introspection must not load numba.
+            raise AttributeError(name)
+        return getattr(self._dispatcher, name)
+
+    @functools.cached_property
+    def _dispatcher(self) -> Any:
+        numba, function = load_numba(), self.py_func
+        njit = functools.partial(numba.njit, function, **self._options)
+        try:
+            kernel = njit(cache=True)
+        except RuntimeError:  # Numba found no folder that it can write to.
+            return njit()
+        if numba.config.DISABLE_JIT:
+            return function
+        folder = Path(kernel.stats.cache_path)
+        # Loading a cache runs the code in it. Python already runs what is in `__pycache__`.
+        is_beside = folder == Path(inspect.getfile(function)).with_name("__pycache__")
+        return kernel if is_beside or _is_private(folder) else njit()
 
 
 def _is_private(folder: Path) -> bool:

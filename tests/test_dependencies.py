@@ -33,5 +33,18 @@ def test_toy_text_steps_as_its_table_says(name, arguments):
 def test_a_folder_named_coverage_does_not_stop_the_import(tmp_path):
     """`oce study coverage --out coverage` makes one, where Python looks for packages."""
     (tmp_path / "coverage").mkdir()
-    code = "import sys, oce_envs; assert 'coverage' not in sys.modules"
+    code = "import sys, oce_envs; oce_envs.jit.load_numba(); assert 'coverage' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_reading_a_model_or_a_log_loads_no_library_that_it_does_not_use(tmp_path):
+    """Arrow imports pandas on most conversions, which takes longer than the rest of a command."""
+    (tmp_path / "m.csv").write_text("state,action,next_state,probability,reward,note\n0,0,0,1,2,hi")
+    code = """if True:
+        import sys, oce_lab.cli.planning
+        from oce_envs import MDP
+        MDP.load("m.csv")
+        MDP.from_log(dict(state=[0], action=[0], reward=[1], next_state=[0], terminated=[1]))
+        assert not {"numba", "pandas", "scipy", "matplotlib", "torch"} & set(sys.modules)
+    """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

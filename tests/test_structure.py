@@ -18,7 +18,7 @@ import oce_envs
 PACKAGES = ("oce_envs", "oce_agents", "oce_lab")
 HEAVY = {
     *("PIL", "distributed", "joblib", "matplotlib", "pandas", "pyarrow", "pydantic", "rich"),
-    "scipy",
+    *("numba", "scipy"),
     *("sb3_contrib", "stable_baselines3", "torch"),
 }
 FORWARDS_KEYWORDS = {oce_envs.make_vec}  # To the environment that its caller names.

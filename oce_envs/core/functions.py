@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oce_envs import progress
 from oce_envs.arrays import Floats, Ints, concatenate_ranges
@@ -304,7 +305,7 @@ class _Search:
         return fields_from_indices(_by_outcome(batch), initial, states, actions)
 
 
-def _array(column: list[Any], code: str) -> Any:
+def _array(column: list[Any], code: str) -> NDArray[Any]:
     """`struct` converts plain numbers twice as fast as NumPy does."""
     try:
         return np.frombuffer(struct.Struct(f"{len(column)}{code}").pack(*column), code)

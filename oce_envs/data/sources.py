@@ -1,6 +1,7 @@
 """The sources of a `Table`: a CSV file as people save it, or columns in memory."""
 
 import csv
+import functools
 import itertools
 import numbers
 import os
@@ -19,7 +20,7 @@ from oce_envs.core.frames import as_cell, is_frame, named_columns
 from oce_envs.core.spelling import is_blank, spell
 from oce_envs.data.files import existing_file
 from oce_envs.data.headers import SAMPLE, Layout
-from oce_envs.data.table import REWARDS, Table, has_any
+from oce_envs.data.table import REWARDS, Table, as_numpy, has_any
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 100
@@ -117,12 +118,10 @@ class CsvTable(Table):
         if any(has_any(column, b"\n\r") for column in table.columns):
             self._check_records()
         columns = [_trim(table[name]) for name in wanted]
-        filled = pc.not_equal(columns[0], "")
-        for column in columns[1:]:
-            filled = pc.or_(filled, pc.not_equal(column, ""))
         rest = [table.column(position) for position in others]
-        if pc.all(filled).as_py():
+        if pc.all(_is_filled(columns[0])).as_py():
             return columns, rest
+        filled = functools.reduce(pc.or_, map(_is_filled, columns))
         return [c.filter(filled) for c in columns], [c.filter(filled) for c in rest]
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
@@ -204,15 +203,19 @@ class CsvTable(Table):
 
     def _encode(self, name: str) -> tuple[list[Any], Ints]:
         encoded = pc.dictionary_encode(self._columns[name]).combine_chunks()
-        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        return encoded.dictionary.to_pylist(), as_numpy(encoded.indices)
 
     def _numbers_or_text(self, name: str) -> Any:
         return self._columns[name]
 
 
+def _is_filled(column: Any) -> Any:
+    return pc.cast(pc.binary_length(column), pa.bool_())
+
+
 def _filled(column: Any) -> list[str]:
     """The first cells of a column of bytes that are not empty. A note need not be UTF-8."""
-    cells = column.filter(pc.not_equal(column, b""))[:SAMPLE].to_pylist()
+    cells = column.filter(_is_filled(column))[:SAMPLE].to_pylist()
     return [cell.decode(errors="replace") for cell in cells]
 
 
@@ -222,7 +225,7 @@ def _trim(column: Any) -> Any:
         quoted = f'^[{_SPACES}]+"(.*)"[{_SPACES}]*$'
         inside = pc.replace_substring(pc.replace_substring_regex(column, quoted, r"\1"), '""', '"')
         column = pc.if_else(pc.match_substring_regex(column, quoted), inside, column)
-    return pc.utf8_trim(column, _SPACES)
+    return pc.utf8_trim(column, _SPACES) if has_any(column, _SPACES.encode()) else column
 
 
 class FrameTable(Table):
@@ -314,9 +317,12 @@ class FrameTable(Table):
         if column.dtype.kind == "b":
             column = column.view(np.uint8)
         if column.dtype != object:
-            encoded = pa.array(column).dictionary_encode()
-            values = encoded.dictionary.to_numpy().astype(self._columns[name].dtype)
-            return list(map(as_cell, values.tolist())), encoded.indices.to_numpy()
+            column = np.ascontiguousarray(column, column.dtype.newbyteorder("="))
+            kind, buffers = pa.from_numpy_dtype(column.dtype), [None, pa.py_buffer(column)]
+            encoded = pa.Array.from_buffers(kind, column.size, buffers).dictionary_encode()
+            cells = as_numpy(encoded.dictionary).astype(self._columns[name].dtype).tolist()
+            is_whole = column.dtype.kind != "f"
+            return cells if is_whole else list(map(as_cell, cells)), as_numpy(encoded.indices)
         index: dict[Any, int] = {}
         codes = []
         for row, given in enumerate(column):

@@ -149,7 +149,8 @@ class Table(ABC):
         numeric = {name: text for name, text in texts.items() if name != "initial"}
 
         def marked(mark: str) -> dict[str, Any]:
-            masks = {name: pc.match_substring(text, mark) for name, text in numeric.items()}
+            found = (name for name, text in numeric.items() if has_any(text, mark.encode()))
+            masks = {name: pc.match_substring(numeric[name], mark) for name in found}
             return {name: mask for name, mask in masks.items() if pc.any(mask).as_py()}
 
         commas = marked(",")
@@ -279,7 +280,12 @@ def _flag(cell: Any) -> Any:
 
 
 def _floats(text: Any) -> Floats:
-    return np.asarray(pc.cast(text, pa.float64()).to_numpy())
+    return np.asarray(as_numpy(pc.cast(text, pa.float64()).combine_chunks()))
+
+
+def as_numpy(array: Any) -> Any:
+    """A read-only view. Arrow's own conversions, to NumPy or from Python, would import pandas."""
+    return np.from_dlpack(array)
 
 
 def has_any(column: Any, characters: bytes) -> bool:

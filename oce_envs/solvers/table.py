@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-import numba
 import numpy as np
 
 from oce_envs.arrays import TINY, Bools, Floats, Ints, concatenate_ranges, read_only
 from oce_envs.checks import check_count
 from oce_envs.core.mdp import MDP
+from oce_envs.jit import load_numba
 
 
 class Table(NamedTuple):
@@ -133,7 +133,7 @@ class SweepPool:
 
     def __init__(self, threads: int | None, n_outcomes: int) -> None:
         if threads is None:
-            threads = numba.config.NUMBA_NUM_THREADS
+            threads = load_numba().config.NUMBA_NUM_THREADS
         self.size = max(1, min(check_count("threads", threads), n_outcomes // _OUTCOMES_PER_THREAD))
         # The workers exit when the pool is collected.
         self._pool = ThreadPoolExecutor(self.size - 1) if self.size > 1 else None

@@ -1,5 +1,6 @@
 """The `oce` command. It loads only what the chosen command needs, so that it starts quickly."""
 
+import gc
 import importlib
 import io
 import sys
@@ -80,7 +81,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For labels that its encoding lacks.
     try:
-        return int(_app(words)(words, prog_name="oce", standalone_mode=False) or 0)
+        app = _app(words)
+        if arguments is None:  # The process is ours, and what its libraries load lasts to the end.
+            gc.freeze()
+            gc.set_threshold(*gc.get_threshold()[:2], 200)
+        return int(app(words, prog_name="oce", standalone_mode=False) or 0)
     except typer.TyperException as error:
         message, status = error.format_message(), 2
     except (ValueError, OSError) as error:

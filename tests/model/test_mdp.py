@@ -9,6 +9,7 @@ import pytest
 from scipy import sparse
 
 from oce_envs import MDP, solve
+from oce_envs.arrays import stable_order
 from oce_envs.core import domain
 from oce_envs.core.outcomes import fields_from_indices
 from oce_envs.data.counts import OutcomeCounts
@@ -257,3 +258,13 @@ def test_models_differ_if_their_labels_or_spaces_do():
     assert mdp != MDP.from_outcomes(**COLUMNS, action_labels=["go"])
     assert mdp != mdp.with_spaces(1, 0)
     assert mdp != mdp.with_spaces(0, 1)
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 4096])
+def test_the_stable_order_is_that_of_lexsort(size):
+    generator = np.random.default_rng(0)
+    floats = [-np.inf, -1e300, -1, -1 + 2**-53, -5e-324, -0.0, 0.0, 5e-324, 1, 1 + 2**-52, np.inf]
+    whole = [0, 1, 2**50, 2**51, 2**51 + 1, 2**63 - 1]
+    keys = [generator.choice(x, size) for x in (np.int32([0, 3]), [0], floats, whole)]
+    for chosen in (keys, keys[::-1], keys[1:2]):
+        assert np.array_equal(stable_order(*chosen), np.lexsort(chosen[::-1]))
