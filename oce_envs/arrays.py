@@ -39,8 +39,10 @@ def stable_order(*keys: NDArray[Any]) -> Ints:
     which each pass sorts words that hold a digit above the row's position.
     """
     size = keys[0].size
-    low, order = size.bit_length(), None
+    low, order, rises = size.bit_length(), None, True
     for key in reversed(keys):
+        rises = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & rises)
+    for key in () if np.all(rises) else reversed(keys):
         if key.dtype.kind == "f":  # The bits of floats, changed so that they rise with them.
             key = np.add(key, 0.0, dtype=np.float64).view(np.int64)
             key ^= (key >> 63) | np.int64(-(2**63))

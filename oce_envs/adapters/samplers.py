@@ -20,7 +20,7 @@ from oce_envs.adapters.features import Features, check_shows_states, features_of
 from oce_envs.adapters.models import as_model, open_model
 from oce_envs.adapters.observations import has_own_masks, read_masks
 from oce_envs.adapters.wrappers import layers, may_change_model, observation_wrappers
-from oce_envs.arrays import Floats, Ints
+from oce_envs.arrays import Floats, Ints, concatenate_ranges
 from oce_envs.checks import MAX_DRAWS, check_count, check_distribution
 from oce_envs.core.declarations import Declarations
 from oce_envs.core.domain import Domain, check_playable
@@ -41,6 +41,7 @@ from oce_envs.data.samplers import (
 _MAX_CALLS = 10**10
 _DAY = 86_400.0
 _CHUNK = 100
+_PAIRS = 1024
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _STOCK: set[Any] = set()
@@ -188,6 +189,20 @@ class TableSampler(Seedable):
             next_state = self._observed(mdp.domain.to_observation(mdp.next_state[k]))
         return Counts(next_state, mdp.reward[k], mdp.terminated[k], counts[drawn])
 
+    def _count_each(self, states: Ints, actions: Ints, draws: Ints) -> tuple[Ints, Counts]:
+        """The draws of `sample_counts` for each pair in turn, and each outcome's pair in them."""
+        mdp, generator = self._outcomes.mdp, self.generator
+        pairs = self._outcomes.pairs(mdp.domain.check_states(states), actions)
+        starts, stops = mdp.offsets[pairs], mdp.offsets[pairs + 1]
+        rows = zip(draws.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        counts = np.concatenate(
+            [multinomial(n, mdp.probability[i:j], generator) for n, i, j in rows]
+        )
+        k = concatenate_ranges(starts, stops)[1][drawn := counts > 0]
+        owner = np.repeat(np.arange(pairs.size), stops - starts)
+        next_state = self._observed(mdp.domain.to_observation(mdp.next_state[k]))
+        return owner[drawn], Counts(next_state, mdp.reward[k], mdp.terminated[k], counts[drawn])
+
 
 def samples_table(sampler: Any) -> bool:
     """Whether its `sample` draws from a table, with no override."""
@@ -243,7 +258,7 @@ class ValidatedSampler:
         domain, self.declared = _read_members(self.sampler, reward_bounds)
         self.domain = _masked(model, self.sampler, domain)
         self.contradiction: str | None = None
-        self._pending: list[tuple[int, Counts]] = []
+        self._pending: list[tuple[Ints, Counts]] = []
         self.by_label = _takes_labels(self.sampler)
         self._find: Find | None = None
         if self.by_label or self.domain.space is not None:
@@ -264,32 +279,38 @@ class ValidatedSampler:
     def draw(self, requests: Ints, generator: np.random.Generator) -> None:
         """Draw `requests[pair]` of each pair. They wait for `collect`, also after Ctrl-C."""
         pairs = np.flatnonzero(requests)
-        wanted = list(zip(pairs.tolist(), requests[pairs].tolist(), strict=True))
+        wanted = zip(pairs.tolist(), requests[pairs].tolist(), strict=True)
         with drawing_from(generator):
-            tableless = is_stock(self.sampler, "sample_counts") and table_of(self.sampler) is None
-            if _counts_match_sample(self.sampler) and not tableless:
-                self._draw_counts(wanted)
+            ours = is_stock(self.sampler, "sample_counts")
+            if not _counts_match_sample(self.sampler) or (ours and table_of(self.sampler) is None):
+                self._draw_singly(list(wanted))
+            elif ours and self._find is None and requests.max(initial=0) <= MAX_DRAWS:
+                for done in range(0, pairs.size, _PAIRS):
+                    part = pairs[done : done + _PAIRS]
+                    owner, counts = self.sampler._count_each(*self._arguments(part), requests[part])
+                    self._pending.append((part[owner], counts))
+                    if done:
+                        progress.report("Sampling", done / pairs.size)
             else:
-                self._draw_singly(wanted)
+                self._draw_counts(list(wanted), ours and not self.by_label)
 
-    def _arguments(self, pair: int) -> tuple[Any, Any]:
+    def _arguments(self, pair: Any) -> tuple[Any, Any]:
         s, a = divmod(pair, self.domain.available.shape[1])
         if self.by_label:
             return self.domain.state_labels[s], self.domain.action_labels[a]
         return self.domain.to_observation(s), self.domain.to_action(a)
 
-    def _draw_counts(self, wanted: list[tuple[int, int]]) -> None:
+    def _draw_counts(self, wanted: list[tuple[int, int]], is_trusted: bool) -> None:
         sample_counts = self.sampler.sample_counts
-        ours = is_stock(self.sampler, "sample_counts") and not self.by_label
         for done, (pair, n) in enumerate(wanted):
             counts = sample_counts(*self._arguments(pair), n)
-            if not ours:
+            if not is_trusted:
                 try:
                     counts = check_counts(counts, n, self._find)
                 except ValueError as error:
                     raise self._fault(pair, error) from None
-            self._pending.append((pair, counts))
-            if done % 1024 == 1023:
+            self._pending.append((np.full(len(counts.count), pair), counts))
+            if done % _PAIRS == _PAIRS - 1:
                 progress.report("Sampling", done / len(wanted))
 
     def _draw_singly(self, wanted: list[tuple[int, int]]) -> None:
@@ -318,7 +339,9 @@ class ValidatedSampler:
                 if seen:
                     columns = (np.array(column) for column in zip(*seen, strict=True))
                     counts = np.array(list(seen.values()))
-                    self._pending.append((pair, Counts._make([*columns, counts])))
+                    self._pending.append(
+                        (np.full(len(seen), pair), Counts._make([*columns, counts]))
+                    )
 
     def collect(self, earlier: OutcomeCounts) -> OutcomeCounts:
         """`earlier` plus the waiting draws. One that contradicts a declaration is an error."""
@@ -327,7 +350,7 @@ class ValidatedSampler:
             return earlier
         pairs, parts = zip(*pending, strict=True)
         next_state, reward, terminated, counts = map(np.concatenate, zip(*parts, strict=True))
-        pair = np.repeat(pairs, [len(part.count) for part in parts])
+        pair = np.concatenate(pairs)
         if next_state.dtype.kind == "f" and (broken := next_state % 1 != 0).any():
             k = broken.argmax()
             raise self._fault(pair[k], f"{next_state[k]} is not a state")

@@ -85,10 +85,10 @@ class CheckedLog:
         return self._counted(slice(None))
 
     def _counted(self, part: slice) -> OutcomeCounts:
-        """Sorting one integer for each row is several times faster than merging the columns."""
+        """While the rewards are few, sorting one integer for each row is faster than merging."""
         rows, rewards = self.rows, np.unique(self.rows.reward[part])
         shape = rows.domain.available.size, rows.domain.n_states, 2, rewards.size
-        if not 0 < math.prod(shape) < 2**63:
+        if rewards.size > 1000 or not 0 < math.prod(shape) < 2**63:
             return OutcomeCounts.empty().plus(self._outcomes(part))
         columns = self.pair[part], rows.next_state[part], rows.terminated[part]
         keys = np.ravel_multi_index((*columns, rewards.searchsorted(rows.reward[part])), shape)

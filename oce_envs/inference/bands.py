@@ -44,6 +44,14 @@ class ConfidenceBands:
         return self.samples.draws(self.domain.available.size)
 
     @cached_property
+    def edges(self) -> Floats:
+        """For each side and sample, the latest count of draws up to its rank, and the band's edge.
+
+        An edge takes Newton's method, and most ranks keep their counts as the values change.
+        """
+        return np.zeros((2, self.samples.pair.size, 2))
+
+    @cached_property
     def _bits(self) -> Floats:
         """Rewards that vary fall in 2^m bins, with m = ceil(log2 n)."""
         return np.ceil(np.log2(np.maximum(self.draws, 1))) * self.declared.rewards_vary
@@ -112,7 +120,9 @@ class ConfidenceBackup(Backup):
         self._destination = samples.destination(domain.n_states).astype(np.uint32)
         self._possible = np.flatnonzero(np.append(domain.has_action, declared.can_terminate))
         self._radius = bands.radius * abs(side)
-        self._order, self._fresh = np.zeros(samples.pair.size, np.int64), True
+        self._order, self._fresh = np.arange(samples.pair.size), True
+        firsts = bands.samples.pair.searchsorted(np.arange(pairs.size))
+        self._known = firsts, bands.edges[int(side > 0)]
 
         # Under joint mixing, a state's pairs make one row, each weighted by the policy.
         shape, row, self._scale = pairs.shape, samples.pair, np.ones(pairs.size)
@@ -139,7 +149,7 @@ class ConfidenceBackup(Backup):
         # Lowering the CDF of X is raising that of -X. The limit leaves X in the same order.
         x = -self.sign * (self._binned / self.gamma + later)
         arrays = self._offsets, x, self.samples.counts, self._radius, self._scale
-        _distort(*arrays, self._fresh, self._order, self._probability)
+        _distort(*arrays, *self._known, self._fresh, self._order, self._probability)
         self._fresh = False
         if self.limit is not None:
             self._reward[:] = self.tighter(self._binned, self.limit - self.gamma * later)
@@ -201,9 +211,11 @@ class SampledStarts(NamedTuple):
 
         candidates = np.union1d(np.flatnonzero(self.possible), seen)
         states = np.append(candidates[(side * values[candidates]).argmax()], seen)
-        probability, order = np.zeros(states.size), np.zeros(states.size, np.int64)
+        probability, order = np.zeros(states.size), np.arange(states.size)
         row = np.array([0, states.size]), -side * values[states], np.append(0, counts)
-        _distort(*row, bands.radius[:1], np.ones(1), True, order, probability)
+        _distort(
+            *row, bands.radius[:1], np.ones(1), zeros, bands.edges[0], True, order, probability
+        )
         return np.asarray(np.bincount(states, probability, values.size), np.float64)
 
 
@@ -253,6 +265,8 @@ def _distort(
     counts: Ints,
     radius: Floats,
     scale: Floats,
+    firsts: Ints,
+    edges: Floats,
     fresh: bool,
     order: Ints,
     probability: Floats,
@@ -260,7 +274,8 @@ def _distort(
     """Raise each row's empirical CDF of x to the band's edge, and multiply it by `scale`.
 
     A row's first entry is the least possible outcome, and takes the freed mass. `order` keeps the
-    others sorted between calls; while it holds, the probabilities stay as they are.
+    others sorted between calls; while it holds, the probabilities stay as they are. A row's known
+    `edges` begin at its entry of `firsts`.
     """
     for row in range(offsets.size - 1):
         first, stop = offsets[row] + 1, offsets[row + 1]
@@ -271,13 +286,27 @@ def _distort(
             ordered = ordered and x[order[i - 1]] <= x[order[i]]
         if ordered:
             continue
-        n = 0.0
-        for i, k in enumerate(np.argsort(x[first:stop], kind="mergesort")):
-            order[first + i] = first + k
-            n += counts[first + k]
+        _sort(x, order, first, stop)
+        n = float(counts[first:stop].sum())
         seen, edge = 0.0, upper_edge(0.0, radius[row]) if n else 1.0
         probability[first - 1] = edge * scale[row]
         for i in range(first, stop):
-            seen += counts[order[i]]
-            previous, edge = edge, max(edge, upper_edge(seen / n, radius[row]))
+            seen, k = seen + counts[order[i]], firsts[row] + i - first
+            if radius[row] and edges[k, 0] != seen:
+                edges[k, 0], edges[k, 1] = seen, upper_edge(seen / n, radius[row])
+            previous, edge = edge, max(edge, edges[k, 1] if radius[row] else seen / n)
             probability[order[i]] = (edge - previous) * scale[row]
+
+
+@compiled
+def _sort(x: Floats, order: Ints, first: int, stop: int) -> None:
+    """Put a row's part of `order` in the stable order of x. It is seldom far from that."""
+    moves = 16 * (stop - first)
+    for i in range(first + 1, stop):
+        k, j = order[i], i
+        while j > first and (x[order[j - 1]], order[j - 1]) > (x[k], k):
+            order[j], j = order[j - 1], j - 1
+        order[j], moves = k, moves - (i - j)
+        if moves < 0:
+            order[first:stop] = first + np.argsort(x[first:stop], kind="mergesort")
+            return

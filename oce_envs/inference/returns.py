@@ -100,7 +100,8 @@ def _least_mean(values: Floats, counts: Ints, delta: float) -> tuple[float, int]
 
     A value is split between the two edges around it. The logarithm is concave, so that only loses.
     """
-    edges = np.unique(np.quantile(values, np.linspace(0, 1, _EDGES), method="lower"))
+    ranks = np.linspace(0, 1, _EDGES) * (values.size - 1)
+    edges = np.unique(np.sort(values)[ranks.astype(np.int64)])
     above = edges.searchsorted(values).clip(max=edges.size - 1)
     below = np.maximum(above - 1, 0)
     share = (edges[above] - values) / np.where(above > below, edges[above] - edges[below], 1)
