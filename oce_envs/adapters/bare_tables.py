@@ -4,6 +4,7 @@ They are QuantEcon's `DiscreteDP`, and Gymnasium's toy-text table, in which `P[s
 (probability, next state, reward, terminated). We also read a dict of signals as a fifth item.
 """
 
+import itertools
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from oce_envs.core.outcomes import COLUMNS, Columns, ListedSignals, fields_from_
 
 _FORM = "(probability, next state, reward, terminated)"
 _LEFT_OUT: tuple[Any, ...] = False, {}
+_SIGNALS = dict, Mapping  # The first is far quicker to check.
 Row = tuple[Label, Label, Label, Any, Any, bool, Mapping[str, Any]]
 """The state, action, next state, probability, reward, `terminated` and signals of an outcome."""
 
@@ -43,10 +45,10 @@ def rows(table: Any, states: range | None = None, actions: range | None = None) 
         for action, outcomes in _entries(choices, actions):
             try:
                 for outcome in outcomes:
-                    whole = *outcome, *_LEFT_OUT[len(outcome) - 3 :]
+                    whole = tuple(outcome) + _LEFT_OUT[len(outcome) - 3 :]
                     p, successor, reward, ended, signals = whole
                     hash(successor)
-                    if ended not in (0, 1) or not isinstance(signals, dict | Mapping):
+                    if ended not in (0, 1) or not isinstance(signals, _SIGNALS):
                         raise ValueError
                     yield state, action, successor, p, reward, bool(ended), signals
             except (TypeError, ValueError):
@@ -56,28 +58,32 @@ def rows(table: Any, states: range | None = None, actions: range | None = None) 
                 ) from None
 
 
-def as_columns(outcomes: list[Row]) -> Columns:
-    *plain, given = zip(*outcomes, strict=True)
+def as_columns(outcomes: Iterable[Row]) -> Columns:
+    """No row is kept, since the garbage collector would go through them all again and again."""
+    flat, width = list(itertools.chain.from_iterable(outcomes)), len(COLUMNS) + 1
+    *plain, given = (flat[i::width] for i in range(width))
     signals = ListedSignals()
-    for row, own in enumerate(given):
-        signals.add(row, own)
+    for row in itertools.compress(itertools.count(), given):
+        signals.add(row, given[row])
     return dict(zip(COLUMNS, plain, strict=True)) | signals.columns(len(given))
 
 
 def from_toy_text(table: Any) -> MDP:
     """A table with any labels. It has no start, unless only one state has an action."""
-    if not (outcomes := list(rows(table))):
+    columns = as_columns(rows(table))
+    if not columns["state"]:
         raise ValueError(f"the table P is empty; P[state][action] must list {_FORM}")
-    columns = as_columns(outcomes)
     listed = _sorted("the states", (label for label, _ in _entries(table, None)))
     # A state that is only ever entered, such as -1 for the end, must not shift the others.
     known = set(listed)
-    unlisted = _sorted("the states", (x for x in columns["next_state"] if x not in known))
+    unlisted = _sorted(
+        "the states", itertools.filterfalse(known.__contains__, columns["next_state"])
+    )
     states = (*listed, *unlisted) if unlisted else listed
     actions = _sorted("the actions", columns["action"])
     s, a = ({label: i for i, label in enumerate(labels)} for labels in (states, actions))
     for name, index in (("state", s), ("action", a), ("next_state", s)):
-        columns[name] = [index[label] for label in columns[name]]
+        columns[name] = np.fromiter(map(index.__getitem__, columns[name]), np.int32)
     mdp = MDP(**fields_from_indices(columns, None, states, actions))
     if np.count_nonzero(mdp.has_action) == 1:
         return mdp

@@ -89,15 +89,16 @@ class _Pure:
         new = [key for key in dict.fromkeys(keys) if key not in known]
         # Old questions show a memory that is kept elsewhere, and repeats show random draws.
         old = list(itertools.islice(known, _RECALLED)) if self._calls <= _RECALLED else []
-        for key in old + new * max(2, _FIRST_QUERIES // self._calls // (len(new) or 1)):
-            answer = self._ask(*key)
-            if known.setdefault(key, answer) != answer:
-                raise NotTabular(
-                    f"{self._fault(*key)} gives different answers to the same arguments, so it has "
-                    "no exact value. Keep all that changes in the memory, and for a random choice "
-                    "have act return a dict of probabilities. `simulate` plays it as it is"
-                )
-        return [known[key] for key in keys]
+        asked = old + new * max(2, _FIRST_QUERIES // self._calls // (len(new) or 1))
+        answers = list(itertools.starmap(self._ask, asked))
+        if (first := list(map(known.setdefault, asked, answers))) != answers:
+            key = next(k for k, x, y in zip(asked, first, answers, strict=True) if x != y)
+            raise NotTabular(
+                f"{self._fault(*key)} gives different answers to the same arguments, so it has "
+                "no exact value. Keep all that changes in the memory, and for a random choice "
+                "have act return a dict of probabilities. `simulate` plays it as it is"
+            )
+        return list(map(known.__getitem__, keys))
 
 
 class _Asked:
@@ -125,11 +126,14 @@ class _Asked:
     def _to_update(self, level: int, reward: float, s: int, a: int, later: int) -> tuple[Any, ...]:
         return self._memories[level], self._states[s], self._actions[a], reward, self._states[later]
 
-    def _update(self, *key: Any) -> int:
-        memory = check_memory(call(self._controller, "update", *self._to_update(*key)))
-        if (level := self._levels.get(memory)) is None:
-            level = self._levels[memory] = next(self._unused)
-            self._memories[level] = memory
+    def _update(self, level: int, reward: float, s: int, a: int, later: int) -> int:
+        memory = call(self._controller, "update", *self._to_update(level, reward, s, a, later))
+        try:
+            return self._levels[memory]
+        except (KeyError, TypeError):
+            check_memory(memory)
+        level = self._levels[memory] = next(self._unused)
+        self._memories[level] = memory
         return level
 
     def _act(self, s: int, level: int) -> tuple[tuple[int, float], ...]:

@@ -1,17 +1,22 @@
 """Writing a file without risk to an existing one, and opening one with clear errors."""
 
-import csv
 import itertools
+import numbers
 import os
 import stat
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from oce_envs.arrays import Ints
 from oce_envs.checks import PathLike
 from oce_envs.core.spelling import guard
+
+_BLOCK = 1 << 15
 
 
 def writable(path: PathLike) -> Path:
@@ -92,13 +97,44 @@ def _copy_permissions(old: os.stat_result, path: Path) -> None:
         path.chmod(stat.S_IMODE(old.st_mode))
 
 
+class Coded(NamedTuple):
+    """A column as its distinct values, and each row's position among them."""
+
+    values: Iterable[Any]
+    codes: Ints
+
+
 def write_csv_table(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
-    """Write columns of Python values, in which text stays text."""
+    """Write columns of Python values, or NumPy's vectors. Text stays text, and None is empty."""
+    cells = [_cells(column) for column in columns.values()]
+    rows = map(",".join, itertools.chain([map(_cell, columns)], zip(*cells, strict=True)))
     with path.open("w", encoding="utf-8", newline="") as file:
-        # Quoted text stays one cell in a spreadsheet that splits on semicolons too.
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        for row in itertools.chain([columns], zip(*columns.values(), strict=True)):
-            writer.writerow(map(guard, row))
+        while block := list(itertools.islice(rows, _BLOCK)):
+            file.write("\n".join(block) + "\n")
+
+
+def _cells(column: Iterable[Any]) -> Iterator[str]:
+    """Each distinct value of a block of numbers is spelt once. By their bits, -0.0 is not 0.0."""
+
+    def spelt(block: Any) -> Any:
+        bits, codes = np.unique(block.view(f"i{block.itemsize}"), return_inverse=True)
+        return np.array([*map(repr, bits.view(block.dtype).tolist())], object)[codes]
+
+    spell: Callable[[Any], Any] = spelt
+    if isinstance(column, Coded):
+        spell = np.array([*map(_cell, column.values)], "O").take
+        column = column.codes
+    elif not (isinstance(column, np.ndarray) and column.dtype in (np.float64, np.int64, np.int32)):
+        return map(_cell, column)
+    blocks = (spell(column[i : i + _BLOCK]).tolist() for i in range(0, len(column), _BLOCK))
+    return itertools.chain.from_iterable(blocks)
+
+
+def _cell(value: Any) -> str:
+    """Quoted text stays one cell in a spreadsheet that splits on semicolons too."""
+    if isinstance(value, int | float | numbers.Number | np.bool_):
+        return str(value)
+    return '"{}"'.format("" if value is None else str(guard(value)).replace('"', '""'))
 
 
 def existing_file(path: PathLike) -> Path:

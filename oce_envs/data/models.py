@@ -19,7 +19,7 @@ from oce_envs.core.mdp import ARRAY_TYPES, MDP, Origin, replaced
 from oce_envs.core.outcomes import Columns, PairError, fields_from_indices, signal_columns
 from oce_envs.core.spelling import ascending, find_labels, spell
 from oce_envs.data.archives import read_archive, write_archive
-from oce_envs.data.files import replacing, write_csv_table
+from oce_envs.data.files import Coded, replacing, write_csv_table
 from oce_envs.data.headers import SAMPLE, Layout, plain_heading
 
 if TYPE_CHECKING:
@@ -239,27 +239,24 @@ def _write_csv(mdp: MDP, path: PathLike) -> None:
     state, action = np.divmod(mdp.outcome_pairs(), mdp.n_actions)
     states, actions = list(map(spell, mdp.state_labels)), list(map(spell, mdp.action_labels))
     columns: dict[str, Iterable[Any]] = {
-        "state": map(states.__getitem__, state),
-        "action": map(actions.__getitem__, action),
-        "next_state": map(states.__getitem__, mdp.next_state),
-        "probability": map(float, mdp.probability),
+        "state": Coded(states, state),
+        "action": Coded(actions, action),
+        "next_state": Coded(states, mdp.next_state),
+        "probability": mdp.probability,
     }
-    if mdp.from_costs:
-        columns["cost"] = map(float, 0.0 - mdp.reward)
-    else:
-        columns["reward"] = map(float, mdp.reward)
+    columns |= {"cost": 0.0 - mdp.reward} if mdp.from_costs else {"reward": mdp.reward}
     if mdp.can_terminate:
-        columns["terminated"] = map(int, mdp.terminated)
+        columns["terminated"] = mdp.terminated.astype(np.int32)
     # A start in a final state is spelt out, so that it outlasts a spreadsheet's saving the file.
     is_first = mdp.origin.start == "default" and mdp.initial[0] == 1
     if not is_first or (mdp.has_action[0] and _final(mdp)[0]):
-        columns["initial"] = map(float, mdp.initial[state])
+        columns["initial"] = Coded(mdp.initial.tolist(), state)
     indices = {"state": state, "action": action, "next_state": mdp.next_state}
     for name, heading in _POSITIONS.items():
         labels = list(mdp.action_labels if name == "action" else mdp.state_labels)
         if labels != sorted(labels, key=ascending):
-            columns[heading] = map(int, indices[name])
-    columns |= {name: map(float, column) for name, column in signal_columns(mdp.signals).items()}
+            columns[heading] = indices[name]
+    columns |= signal_columns(mdp.signals)
     with replacing(path) as scratch:
         write_csv_table(scratch, columns)
         try:

@@ -18,7 +18,7 @@ from oce_envs.core.plan_table import ANY_STEP, PlanTable
 from oce_envs.core.policy import Policy
 from oce_envs.core.policy_arrays import from_probabilities
 from oce_envs.core.spelling import find_labels, guard, spell
-from oce_envs.data.files import existing_file, replacing, write_csv_table
+from oce_envs.data.files import Coded, existing_file, replacing, write_csv_table
 from oce_envs.data.headers import BUDGETS, COIN, SIDE, TAILS, Layout, plain_heading
 
 _SIGNAL = "budget_signal"
@@ -172,24 +172,26 @@ def _with_steps(rules: Floats, domain: Domain, idle: Bools | None, horizon: int 
 def write_policy(path: PathLike, policy: Policy, reached: Bools | None = None) -> None:
     """Write its `PlanTable`. A spreadsheet has no infinity, so a limit that is none is empty."""
     domain, table = policy.domain, PlanTable.of(policy, reached)
-    columns = {name: column.tolist() for name, column in table.columns().items()}
+    columns = dict[str, Any](table.columns())
     columns["state"] = _spelt(domain.state_labels, table.states, path)
     columns["action"] = _spelt(domain.action_labels, table.actions, path)
     for name, none in (("step", ANY_STEP), (BUDGETS[0], -math.inf), (BUDGETS[1], math.inf)):
         if name in columns:
-            columns[name] = [None if x == none else x for x in columns[name]]
+            values, codes = np.unique(columns[name], return_inverse=True)
+            columns[name] = Coded([None if x == none else x for x in values.tolist()], codes)
     with replacing(path) as scratch:
         write_csv_table(scratch, columns)
 
 
-def _spelt(labels: Labels, indices: Ints, path: PathLike) -> list[Any]:
+def _spelt(labels: Labels, indices: Ints, path: PathLike) -> Coded:
     """The cells for these labels, if each would be read as the label that it stands for."""
-    cells = [spell(labels[i]) for i in indices.tolist()]
+    used, codes = np.unique(indices, return_inverse=True)
+    cells = [spell(labels[i]) for i in used.tolist()]
     found = np.array(find_labels(labels, [str(guard(cell)).strip() for cell in cells]))
-    if (found != indices).any():
-        label = labels[indices[(found != indices).argmax()]]
+    if (found != used).any():
+        label = labels[indices[(found != used)[codes].argmax()]]
         raise ValueError(
             f"cannot write {path}: in a CSV file, the label {label!r} could not be told from "
             "another. Rename one of them"
         )
-    return cells
+    return Coded(cells, codes)

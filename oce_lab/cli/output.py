@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +25,7 @@ from oce_lab.text import (
 )
 
 MAX_ROWS = 50
+_TEXT_OR_NOT_FINITE = re.compile(r'("(?:[^"\\]|\\.)*")|NaN|-?Infinity')
 
 
 def with_progress(command: Callable[..., None]) -> Callable[..., None]:
@@ -35,19 +36,20 @@ def with_progress(command: Callable[..., None]) -> Callable[..., None]:
 def print_json(result: Any) -> None:
     """Strict JSON, in which null stands for what is not finite, such as an unavailable Q."""
     progress.clear_bar()
-    print(json.dumps(_plain(result), allow_nan=False))
+    text = json.dumps(result, default=_plain)
+    if "NaN" in text or "Infinity" in text:
+        text = _TEXT_OR_NOT_FINITE.sub(lambda match: match[1] or "null", text)
+    print(text)
 
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        value = vars(value)
+        return vars(value)
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return value.tolist()
+    if isinstance(value, Mapping | range):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"JSON has no {type(value).__name__}")
 
 
 def print_text(text: str) -> None:
