@@ -100,6 +100,8 @@ def action_texts(model: Any, labels: Sequence[Any]) -> Sequence[str]:
 
 def label_json(label: Any) -> Any:
     """A tuple is an array. What JSON has no form for is its text."""
+    if type(label) in (int, str):
+        return label
     if isinstance(label, tuple) and not isinstance(label, enum.Enum):
         return list(map(label_json, label))
     if isinstance(label, enum.Enum) or (isinstance(label, float) and math.isinf(label)):

@@ -150,7 +150,7 @@ def _from_toy_text(env: Any) -> MDP:
 
     try:
         # The end of an episode may lead outside the space, such as to -1.
-        columns = as_columns(
+        outcomes = [
             (
                 index(s),
                 domain.action_index(a),
@@ -161,8 +161,8 @@ def _from_toy_text(env: Any) -> MDP:
                 signals,
             )
             for s, a, t, p, r, end, signals in rows(env.P, states, actions)
-        )
-        if not columns["state"]:
+        ]
+        if not outcomes:
             raise ValueError
     except (TypeError, ValueError):
         raise NotTabular(
@@ -171,7 +171,7 @@ def _from_toy_text(env: Any) -> MDP:
     initial = getattr(env, "initial_state_distrib", None)
     if initial is None:
         initial = _start_distribution(env)
-    mdp = MDP(**fields_from_columns(columns, initial, states, actions))
+    mdp = MDP(**fields_from_columns(as_columns(outcomes), initial, states, actions))
     return mdp.with_spaces(domain.to_observation(0), domain.to_action(0))
 
 

@@ -446,13 +446,14 @@ def state_frame(domain: Domain, columns: Mapping[str, Any], actions: Ints | None
     With actions (T, S), there are such rows for each step. Only this needs pandas.
     """
     pd = pandas()
-    named: dict[str, Any] = {"state": list(domain.state_labels)}
+    labels = domain.state_labels
+    named = {"state": pd.Series(labels if isinstance(labels, range) else list(labels))}
     if actions is not None:
         if actions.ndim == 2:
-            steps = np.repeat(np.arange(len(actions)), domain.n_states)
-            named = {"step": steps, "state": named["state"] * len(actions)}
-        playable = np.broadcast_to(domain.has_action, actions.shape)
-        rows = zip(actions.ravel().tolist(), playable.ravel().tolist(), strict=True)
-        labels = [domain.action_labels[a] if acts else None for a, acts in rows]
-        named["action"] = pd.Series(labels, dtype=None if domain.has_action.all() else object)
+            steps, states = np.divmod(np.arange(actions.size), domain.n_states)
+            named = {"step": steps, "state": named["state"].take(states).reset_index(drop=True)}
+        used, codes = np.unique(np.where(domain.has_action, actions, -1), return_inverse=True)
+        labels = [None if a < 0 else domain.action_labels[a] for a in used.tolist()]
+        taken = pd.Series(labels, dtype=None if domain.has_action.all() else object)
+        named["action"] = taken.take(codes.ravel()).reset_index(drop=True)
     return pd.DataFrame(named | dict(columns))

@@ -29,11 +29,8 @@ def check_labels(name: str, labels: Iterable[Label]) -> Labels:
     if isinstance(labels, range):
         return labels
     clean = tuple(labels)
-    types = set(map(type, clean))
-    if types == {tuple}:
-        types = set(map(type, itertools.chain.from_iterable(clean)))
     try:
-        if not types <= _PLAIN:
+        if not flat_types(clean) <= _PLAIN:
             clean = tuple(map(_plain, clean))
         distinct = len(set(clean))
     except TypeError as error:
@@ -43,6 +40,12 @@ def check_labels(name: str, labels: Iterable[Label]) -> Labels:
     if distinct < len(clean):
         raise ValueError(f"{name} must be distinct")
     return clean
+
+
+def flat_types(labels: Labels, container: type = tuple) -> set[type]:
+    """The types of the labels or, if all are containers, of their parts. Simple ones go quickly."""
+    types = set(map(type, labels))
+    return set(map(type, itertools.chain.from_iterable(labels))) if types == {container} else types
 
 
 def _plain(label: Label) -> Label:
@@ -95,12 +98,16 @@ def pack_labels(labels: Labels) -> Any:
     """Labels as JSON, from which `unpack_labels` gives equal ones."""
     if isinstance(labels, range):
         return {"range": [labels.start, labels.stop, labels.step]}
-    return list(map(_pack, labels))
+    return list(labels if flat_types(labels) <= _PLAIN else map(_pack, labels))
 
 
 def unpack_labels(packed: Any) -> Labels:
     """The inverse of `pack_labels`."""
-    return range(*packed["range"]) if isinstance(packed, dict) else tuple(map(_unpack, packed))
+    if isinstance(packed, dict):
+        return range(*packed["range"])
+    if packed and flat_types(packed, list) <= _PLAIN:
+        return tuple(map(tuple, packed) if type(packed[0]) is list else packed)
+    return tuple(map(_unpack, packed))
 
 
 def plain_labels(labels: Labels) -> Labels:

@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 
 from oce_envs.core.frames import as_cell
-from oce_envs.core.labels import Label, Labels
+from oce_envs.core.labels import Label, Labels, flat_types
 from oce_envs.core.spaces import SpaceLabels
 
 _INTEGER = re.compile(r"([+-]?[0-9]+)([.,]0{1,2})?")
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _INTEGERS = re.compile(r"\((0|-?[1-9][0-9]{0,17})(, ?(0|-?[1-9][0-9]{0,17}))+\)")
 _NUMPY_SCALAR = re.compile(r"\bnp\.(?:\w+\(([^()]*)\)|(True|False)_)")
@@ -139,7 +140,7 @@ def new_labels(cells: Sequence[Any], literal: bool, tuples: bool) -> tuple[Label
     `1`. Without `tuples`, text that spells a tuple stays text.
     """
     parsed = parse_cells(cells, not literal, tuples)
-    labels = tuple(sorted(dict.fromkeys(parsed), key=ascending))
+    labels = tuple(ascending(list(dict.fromkeys(parsed))))
     return labels, list(map(_positions(labels).__getitem__, parsed))
 
 
@@ -149,6 +150,8 @@ def parse_cells(cells: Sequence[Any], long_floats: bool = True, tuples: bool = T
     A frame may hold 0.5 in one column and "0.5" in another, so text that spells a cell means it.
     """
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
+    if not texts:
+        return list(cells)
     values = {str(spell(cell)): cell for cell in cells if not isinstance(cell, str)}
     parsed = map(values.get, texts, _parse_texts(texts, long_floats, tuples))
     return [next(parsed) if isinstance(cell, str) else cell for cell in cells]
@@ -160,6 +163,8 @@ def _parse_texts(texts: Sequence[str], long_floats: bool, tuples: bool) -> list[
     `01` is the number 1, unless that would merge it with another id. With `long_floats`,
     `1.00000000` and `1.0e+00` are 1 too, unless other ids are fractions.
     """
+    if all(map(_PLAIN_INTEGER.fullmatch, texts)):
+        return list(map(int, texts))
     labels = [parse_label(text, tuples) for text in texts]
     if long_floats:
         for i, number in _long_floats(texts, labels).items():
@@ -209,8 +214,12 @@ def mistyped(labels: Labels, literal: bool) -> Iterator[tuple[int, str]]:
             yield i, f"looks like {other!r}, but is typed with other characters"
 
 
-def ascending(label: Label) -> tuple[Any, ...]:
+def ascending(labels: Labels) -> list[Label]:
     """Numbers, then tuples as Python sorts them, then names, in which "s2" comes before "s10"."""
+    return sorted(labels, key=None if flat_types(labels) == {int} else _rank)
+
+
+def _rank(label: Label) -> tuple[Any, ...]:
     if not isinstance(label, str):
         return _by_value(label)
     if re.match(NUMBER, label):

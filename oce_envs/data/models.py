@@ -254,7 +254,7 @@ def _write_csv(mdp: MDP, path: PathLike) -> None:
     indices = {"state": state, "action": action, "next_state": mdp.next_state}
     for name, heading in _POSITIONS.items():
         labels = list(mdp.action_labels if name == "action" else mdp.state_labels)
-        if labels != sorted(labels, key=ascending):
+        if labels != ascending(labels):
             columns[heading] = indices[name]
     columns |= signal_columns(mdp.signals)
     with replacing(path) as scratch:

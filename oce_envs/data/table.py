@@ -1,5 +1,6 @@
 """What the cells of a model, a policy or a log mean, in a CSV file and in a data frame alike."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
@@ -244,7 +245,8 @@ class Table(ABC):
         In the one that `may_be_blank`, an empty cell gives -1.
         """
         encoded = [self._encode(x) if x == may_be_blank else self._encode_ids(x) for x in names]
-        cells = list(dict.fromkeys(x for used, _ in encoded for x in used if not is_missing(x)))
+        cells = list(dict.fromkeys(itertools.chain(*(used for used, _ in encoded))))
+        cells = list(itertools.filterfalse(is_missing, cells)) if may_be_blank else cells
         labels, found = new_labels(cells, literal, tuples)
         index = dict(zip(cells, found, strict=True))
         columns: list[Ints] = [

@@ -56,7 +56,7 @@ def play_table(
     # Now that the log's size is known, the same draws fill it.
     drawn = np.empty(n_steps, np.int64)
     _play(*setting, again, drawn, lengths)
-    pairs = mdp.offsets.searchsorted(drawn.astype(mdp.offsets.dtype), side="right") - 1
+    pairs = mdp.outcome_pairs()[drawn]
     return returns, _trajectories(
         _labels_at(mdp.state_labels, pairs // mdp.n_actions),
         _labels_at(mdp.action_labels, pairs % mdp.n_actions),

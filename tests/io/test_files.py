@@ -11,6 +11,7 @@ from oce_envs import MDP, evaluate, solve
 from oce_envs.core import domain
 from oce_envs.data import sources
 from oce_envs.data.archives import write_archive
+from oce_envs.data.files import Coded, write_csv_table
 from oce_lab.cli.options import mdp_of
 from tests.oracles import random_mdp
 
@@ -342,3 +343,17 @@ def test_foreign_newer_and_damaged_archives_are_refused(tmp_path):
     path.write_bytes(b"not a zip")
     with pytest.raises(ValueError, match="cannot read"):
         MDP.load(path)
+
+
+def test_every_kind_of_column_is_written_as_the_csv_module_writes_it(tmp_path):
+    """It has more rows than one block."""
+    codes = np.random.default_rng(0).integers(7, size=40_000)
+    floats = np.array([0.0, -0.0, 1 / 3, 1e-5, 1e16, np.inf, np.nan])
+    cells = ['a "b",\nc', "=1", None, True, (1, 2), 7, np.float64(0.5)]
+    given = {"@x": floats[codes], "n": -codes, "coded": Coded(cells, codes)}
+    write_csv_table(tmp_path / "table.csv", given | {"listed": [cells[k] for k in codes]})
+    plain = ['a "b",\nc', "'=1", None, True, (1, 2), 7, 0.5]
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(["'@x", "n", "coded", "listed"])
+    writer.writerows([floats.item(k), -k, plain[k], plain[k]] for k in codes.tolist())
+    assert (tmp_path / "table.csv").read_bytes() == text.getvalue().encode()

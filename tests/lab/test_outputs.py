@@ -1,13 +1,16 @@
 """No command writes over an input, and a file that is replaced keeps its permissions."""
 
+import json
 import os
 import stat
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from oce_envs import MDP, blocks
 from oce_envs.data.files import replacing
+from oce_lab.cli.output import print_json
 
 MODEL = blocks.lotteries([[0.5]])
 SETTING = "--risk cvar:0.5 --gamma 0.5"
@@ -145,3 +148,9 @@ def test_a_study_refuses_an_input_with_the_name_of_an_output(refused):
     refused("study sub/s.toml --out sub", "same file as the input sub/results.csv")
     Path("summary.json").write_text(Path("s.toml").read_text())
     refused("study summary.json --out .", "same file as the input summary.json")
+
+
+def test_json_has_null_for_what_is_not_finite_and_leaves_text_alone(capsys):
+    texts = ["NaN", '\\"-Infinity', "\\"]
+    print_json({"NaN": texts, "x": np.array([np.nan, -np.inf, np.inf, -1.0])})
+    assert json.loads(capsys.readouterr().out) == {"NaN": texts, "x": [None, None, None, -1.0]}

@@ -10,8 +10,10 @@ import pytest
 
 from oce_agents import MBOCEVI
 from oce_envs import MDP, FunctionSampler, GenerativeModel, certify
-from oce_envs.adapters.samplers import describe
+from oce_envs.adapters.samplers import TableSampler, ValidatedSampler, describe
 from oce_envs.core.declarations import Declarations
+from oce_envs.data.counts import OutcomeCounts
+from oce_envs.envs.garnet import garnet
 
 GOAL = {"epsilon": 0.05, "delta": 0.01, "seed": 0}
 
@@ -217,3 +219,17 @@ def test_an_id_is_the_environment_that_it_makes(monkeypatch):
         for env in ("FrozenLake-v1", gym.make("FrozenLake-v1"))
     )
     assert np.array_equal(by_id, made)
+
+
+def test_a_table_draws_many_pairs_at_once_as_it_does_one_by_one():
+    class OneByOne(TableSampler):
+        def sample_counts(self, state, action, n):
+            return super().sample_counts(state, action, n)
+
+    mdp = garnet(400, 4, 5).with_spaces(3, -1)
+    requests, found = np.random.default_rng(0).choice([0, 1, 20, 2**50], 1600), []
+    for sampler in (TableSampler(mdp), OneByOne(mdp)):
+        (source := ValidatedSampler(sampler)).draw(requests, np.random.default_rng(1))
+        found.append(source.collect(OutcomeCounts.empty()))
+    assert np.array_equal(found[0].draws(1600), requests)
+    assert all(map(np.array_equal, *found))
