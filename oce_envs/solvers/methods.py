@@ -18,6 +18,7 @@ from oce_envs.solvers.solution import Method, Solution, widened_result
 from oce_envs.solvers.static import (
     budgets,
     chance,
+    curved,
     cycles,
     distribution,
     endings,
@@ -59,7 +60,8 @@ def _may_be_from_grid(problem: Problem) -> bool:
     policy = problem.policy
     if policy is None or not (plan_value.takes_plan(problem) and _has_target(problem)):
         return False
-    return policy.budget.n_steps < math.inf and problem.criterion.is_discounted
+    is_rounded = problem.criterion.is_discounted or curved.takes(problem)
+    return policy.budget.n_steps < math.inf and is_rounded
 
 
 STATIC = (
@@ -84,8 +86,16 @@ STATIC = (
     ),
     Method("fading aversion", lambda p: p.risk.traits.aversion is not None, entropic.solve),
     Method("search over aversion", lambda p: p.risk.traits.entropic_level is not None, evar.solve),
+    Method(
+        "interpolated budget",
+        lambda p: p.policy is None and curved.takes(p),
+        curved.solve,
+        gives_way=True,
+    ),
     Method("budget on a grid", lambda p: p.policy is None and _has_target(p), budgets.solve),
-    Method("budget on a grid", _may_be_from_grid, plan_value.found_again, gives_way=True),
+    Method(
+        "the solve that finds the plan", _may_be_from_grid, plan_value.found_again, gives_way=True
+    ),
     Method(
         "distribution of the return",
         lambda p: p.policy is not None and not _lists_memory(p),

@@ -8,10 +8,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from oce_envs import MDP, Mean, Static, evaluate, solve
+from oce_envs import MDP, OCE, Mean, Static, evaluate, solve
+from oce_envs.api.planning import as_problem
 from oce_envs.core.memory import SETTLED, Moves
 from oce_envs.envs.garnet import garnet
 from oce_envs.risk import as_risk
+from oce_envs.solvers.static import budgets
 
 RISKS = ["cvar:0.3", "cvar:0.05", "piecewise-linear:0.4:3", "mean-variance:0.3", "var:0.31"]
 
@@ -116,11 +118,50 @@ def test_no_horizon_agrees_with_the_tree_of_histories(seed):
         assert abs(solution.start_value - earned) <= solution.error_bound + cut
 
 
+@pytest.mark.parametrize("seed", [*range(12), 96])
+def test_a_users_utility_agrees_with_the_recursion_for_entropic_risk(seed):
+    """At seed 96 the utility is steep at the window's edge. A rare loss lies far beyond that."""
+    mdp, gamma = random_model(seed, seed % 3 == 0, 1 + seed % 3), [0.95, 0.5, 0.8][seed % 3]
+    beta, horizon = [0.5, 0.05][seed % 2], [None, None, 30, 400][seed % 4]
+    if seed == 5:
+        mdp = dataclasses.replace(mdp, reward=np.where(mdp.probability < 0.2, -300, mdp.reward))
+    exact = solve(mdp, f"static:entropic:{beta}", gamma, horizon=horizon)
+    risk = Static(OCE(lambda t: -np.expm1(-beta * t) / beta))
+    for tol in (None, 0.05):
+        found = solve(mdp, risk, gamma, horizon=horizon, tol=tol)
+        assert found.method == "interpolated budget"
+        assert abs(found.start_value - exact.start_value) <= found.error_bound + exact.error_bound
+        assert tol or found.error_bound < 2e-4 * max(abs(exact.start_value), 5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_plan_for_a_curved_utility_earns_its_bound_without_a_horizon(seed):
+    mdp, gamma, steps = random_model(seed, starts=1 + seed % 2), 0.25, 8
+    risk = [as_risk("mean-variance:3"), OCE(lambda t: np.minimum(t / 3, 4 * t))][seed // 6]
+    cut = gamma**steps * np.abs(mdp.reward).max() / (1 - gamma)
+    for tol in (None, 0.2):
+        found = solve(mdp, Static(risk), gamma, tol=tol)
+        assert abs(found.start_value - risk(*played(mdp, found, steps))) <= found.error_bound + cut
+
+
+def test_a_utility_that_is_not_finite_gets_a_grid():
+    mdp, risk = (
+        random_model(0),
+        OCE(lambda t: np.log1p(np.maximum(t, -1 + 1e-9)) - np.where(t < -0.9, np.inf, 0)),
+    )
+    best = max(risk(*np.array(d).T[::-1]) for d in every_distribution(mdp, 0.9, 2))
+    found = solve(mdp, Static(risk), 0.9, horizon=2)
+    assert found.method == "budget on a grid"
+    assert abs(found.start_value - best) <= found.error_bound
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_real_budget_never_has_a_higher_level_than_the_grid_plans_for(seed):
     """That is why `action(earned=)` keeps the bound of a plan that was solved on a grid."""
     mdp, gamma, rng = random_model(seed), 0.9, np.random.default_rng(seed)
-    policy = solve(mdp, "static:mean-variance:0.3", gamma, horizon=12, tol=0.2).to_policy()
+    policy = budgets.solve(
+        as_problem(mdp, "static:mean-variance:0.3", gamma, 12, 0.2, 1)
+    ).to_policy()
     budget, real = policy.budget, policy.with_thresholds
 
     def level(t, s, earned):
@@ -195,15 +236,16 @@ def test_optima_from_a_separate_program(name, risk, gamma, optimum, digits):
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e9])
-def test_the_unit_of_reward_does_not_matter(unit):
+@pytest.mark.parametrize("risk", [lambda _: "cvar:0.2", lambda unit: f"mean-variance:{2 / unit}"])
+def test_the_unit_of_reward_does_not_matter(unit, risk):
     mdp = random_model(1)
     scaled = dataclasses.replace(mdp, reward=mdp.reward * unit)
-    one, other = (solve(model, "static:cvar:0.2", 0.8) for model in (mdp, scaled))
+    one, other = (solve(x, Static(risk(u)), 0.8) for x, u in ((mdp, 1), (scaled, unit)))
     assert other.start_value / unit == pytest.approx(one.start_value, rel=1e-9)
     assert other.error_bound / unit == pytest.approx(one.error_bound, rel=1e-6)
 
 
-@pytest.mark.parametrize("risk", ["static:cvar:0.1", "static:var:0.1"])
+@pytest.mark.parametrize("risk", ["static:cvar:0.1", "static:var:0.1", "static:mean-variance:3"])
 def test_threads_change_nothing(risk):
     mdp = MDP.from_env(gym.make("OCE-Inventory-v0"))
     one, two = (solve(mdp, risk, 0.9, threads=n) for n in (1, 2))

@@ -134,7 +134,7 @@ class Planner:
         return self.table.under(*self._policy.at(step).choices()) if self._policy else self.table
 
     @functools.cached_property
-    def _neutral(self) -> list[tuple[Floats, Floats]]:
+    def neutral(self) -> list[tuple[Floats, Floats]]:
         """The means and the Q-values under the mean, at each step up to `n_steps`."""
         tables = functools.lru_cache(maxsize=1)(self._table_at)
         last = self._policy.n_rules - 1 if self._policy else 0
@@ -157,12 +157,12 @@ class Planner:
         """(T, S): the actions that have the best mean."""
         if self.table.reward.size < self.problem.table.reward.size:
             return Planner(self.problem.but(criterion=self.counted, every_state=True)).rules
-        return np.array([q.argmax(axis=1) for _, q in self._neutral[: max(self.n_steps, 1)]])
+        return np.array([q.argmax(axis=1) for _, q in self.neutral[: max(self.n_steps, 1)]])
 
     @functools.cached_property
     def deviations(self) -> Floats:
         """About the standard deviation of the return from each state, under the mean's plan."""
-        means, q_values = self._neutral[-1 if self.counted.horizon is None else 0]
+        means, q_values = self.neutral[-1 if self.counted.horizon is None else 0]
         played = self._table_at(self.n_steps).under(np.arange(means.size - 1), q_values.argmax(1))
         source = np.repeat(np.arange(played.n_states), np.diff(played.offsets))
         shocks = played.reward + self.gamma * means[played.successor] - means[source]
@@ -176,7 +176,7 @@ class Planner:
     @functools.cached_property
     def scale(self) -> float:
         """The size of the return under the mean's plan."""
-        starts, means = self.problem.mdp.starts, self._neutral[0][0]
+        starts, means = self.problem.mdp.starts, self.neutral[0][0]
         found = float(max(np.abs(means[starts]).max(), self.deviations[starts].max()))
         return found or self.least_scale
 
@@ -191,7 +191,7 @@ class Planner:
         nothing to their rounding.
         """
         table, states = self.table, np.arange(self.table.n_states)
-        best = self._neutral[0][1].argmax(axis=1)
+        best = self.neutral[0][1].argmax(axis=1)
         neutral = reachable_part(table.under(states, best), self.problem.mdp.starts)
         limit = _FAR * max(
             self.scale, np.abs(neutral.reward).max(initial=0), table.reward.max(initial=0)
@@ -199,14 +199,14 @@ class Planner:
         least = -limit / np.maximum(table.probability, 1e-100)
         raised = table.means(table.reward < least) > 0
         if raised.any():
-            _ = self._neutral
+            _ = self.neutral
             self.table = table.paying(np.maximum(table.reward, least))
         return np.asarray(raised)
 
     def stage(self, step: int, weight: float) -> Stage:
         table = self._table_at(step)
         paid = weight * table.means(table.reward)
-        return Stage(table, self.gamma, paid, self._neutral[step][1], self.problem.threads)
+        return Stage(table, self.gamma, paid, self.neutral[step][1], self.problem.threads)
 
     @functools.cached_property
     def reached(self) -> list[Ints]:
@@ -230,7 +230,7 @@ class Planner:
 
         `first` is what will be allowed, if that is known.
         """
-        means, n_steps = self._neutral[-1][0], self.n_steps
+        means, n_steps = self.neutral[-1][0], self.n_steps
         if self.counted.horizon is None and not n_steps:
             return self._stationary(weight, allowed, effort)
 
@@ -258,22 +258,27 @@ class Planner:
 
     def guess(self, weight: float) -> tuple[curves.Curves, float]:
         """Curves to start from, and about how far they are from U."""
-        means, spread = self._neutral[-1][0], self.deviations
+        means, spread = self.neutral[-1][0], self.deviations
         guess = curves.normal(means, spread)
         first = 0.1 * float(spread[self.problem.mdp.starts].max()) + 1e-3 * self.scale
         return guess._replace(y=guess.y + weight * means[guess.owners]), first
 
-    def plan(self, ranges: Ranges, knots: Floats, target: float, tol: float) -> Policy:
-        """The policy that follows these ranges from this target. `knots` are the start's."""
+    def plan(
+        self, ranges: Ranges, knots: Floats, target: float, tol: float, n_steps: int = 0
+    ) -> Policy:
+        """The policy that follows these ranges from this target. `knots` are the start's.
+
+        The ranges are for `n_steps`, which by default are the planner's own.
+        """
         mdp, criterion, rules = self.problem.mdp, self.problem.criterion, self.rules
-        ranges = ranges.completed(rules.ravel())
+        ranges = ranges if n_steps else ranges.completed(rules.ravel())
         if criterion.horizon is not None:
             check_horizon_size(criterion.horizon, mdp.n_states)
             rules = np.pad(rules, ((0, criterion.horizon - len(rules)), (0, 0)), "edge")
         plain = Policy.of_actions(mdp.domain, rules)
         knots = np.append(knots[knots != 0], target)
         span = float(knots.min()), float(max(knots.max(), knots.min() + self.least_scale))
-        budget = RealBudget(self.gamma, target, self.n_steps or math.inf, span, tol)
+        budget = RealBudget(self.gamma, target, n_steps or self.n_steps or math.inf, span, tol)
         rule, repeats = Thresholds(budget, ranges), criterion.horizon is None
         return dataclasses.replace(plain, repeats=repeats, memory=budget, rule=rule)
 

@@ -14,7 +14,7 @@ from oce_envs.core.plan_table import agree
 from oce_envs.solvers.problem import Problem
 from oce_envs.solvers.refusals import OutOfReach
 from oce_envs.solvers.solution import StaticSolution, static_result
-from oce_envs.solvers.static import budgets, curves, distribution
+from oce_envs.solvers.static import budgets, curved, curves, distribution
 from oce_envs.solvers.static.piecewise import Accuracy, Answer, Planner, Slopes, Solved
 from oce_envs.solvers.static.returns import Process, Rounded
 from oce_envs.solvers.static.shortfall import (
@@ -52,10 +52,13 @@ def value_plan(problem: Problem) -> StaticSolution:
 
 
 def found_again(problem: Problem) -> StaticSolution:
-    """A plan that is read from its table has the bound of the grid that it was solved on."""
+    """A plan with thresholds has the bound of its solve, if a new solve gives the same plan."""
     assert problem.policy is not None
+    best, free = None, problem.but(policy=None)
     try:
-        best = budgets.solve(problem.but(policy=None))
+        with suppress(OutOfReach):
+            best = curved.solve(free) if curved.takes(problem) else None
+        best = best or budgets.solve(free)
     except ValueError as error:
         raise OutOfReach(str(error)) from None
     if not _plays_as(problem, best):
