@@ -435,6 +435,13 @@ class MDP:
         return bool(self.terminated.any())
 
     @cached_property
+    def destination(self) -> Ints:
+        """The next state of each outcome, or S where the episode ends."""
+        if not self.can_terminate:
+            return self.next_state
+        return read_only(np.where(self.terminated, np.int32(self.n_states), self.next_state))
+
+    @cached_property
     def rewards_vary(self) -> bool:
         """Whether any one state-action pair can pay different rewards."""
         changes = np.ones(self.n_outcomes + 1, bool)

@@ -8,7 +8,7 @@ import numpy as np
 
 from oce_envs.arrays import EPSILON, Floats, Ints, read_only
 from oce_envs.checks import check_number
-from oce_envs.jit import compiled
+from oce_envs.jit import compiled, summing
 from oce_envs.risk.base import Risk, Rows, Traits
 
 _SHORT = 32  # Up to this length, it is quickest to try every outcome of a row.
@@ -67,15 +67,20 @@ class CVaR(Risk):
         Args:
             rows: The distributions, and the arrays for the results.
         """
-        todo = np.arange(rows.hints.size, dtype=np.uint32)
-        missed = todo[: _at_hints(todo, *rows, self.tau)]
-        if missed.size:
-            if _search_short(missed, *rows[:4], self.tau, np.empty((2 * _SHORT + 4, _LANES))):
-                _search_long(missed, *rows[:4], self.tau, np.empty(rows.values.size + 1, np.uint32))
-            _at_hints(missed, *rows, self.tau)
+        at_quantiles(rows, self.tau, self.tau)
 
 
-@compiled
+def at_quantiles(rows: Rows, level: float, tau: float) -> None:
+    """Give each row its quantile at `level`, less the mean shortfall from that over `tau`."""
+    todo = np.arange(rows.hints.size, dtype=np.uint32)
+    missed = todo[: _at_hints(todo, *rows, level, tau)]
+    if missed.size:
+        if _search_short(missed, *rows[:4], level, np.empty((2 * _SHORT + 4, _LANES))):
+            _search_long(missed, *rows[:4], level, *np.empty((2, rows.values.size)))
+        _at_hints(missed, *rows, level, tau)
+
+
+@summing
 def _at_hints(
     todo: Ints,
     offsets: Ints,
@@ -84,6 +89,7 @@ def _at_hints(
     hints: Ints,
     risks: Floats,
     weights: Floats,
+    level: float,
     tau: float,
 ) -> int:
     """Take each hint for the quantile. Move the rows that miss to the front, and count them."""
@@ -99,10 +105,10 @@ def _at_hints(
             below += mass if gap > 0 else 0.0
             upto += mass if gap >= 0 else 0.0
             shortfall += mass * (gap if gap > 0 else 0.0)
-        risks[row], todo[missed] = eta - shortfall / tau, row
-        missed += np.uint64((below > tau) | (upto < tau))
+        risks[row], todo[missed] = eta - shortfall / tau if tau < np.inf else eta, row
+        missed += np.uint64((below > level) | (upto < level))
         if weights.size:
-            share = (tau - below) / (upto - below) / tau if upto > below < tau else 0.0
+            share = (1 - below / tau) / (upto - below) if upto > below < tau else 0.0
             for k in range(start, stop):
                 weights[k] = p[k] * (1 / tau if x[k] < eta else share if x[k] == eta else 0.0)
     return int(missed)
@@ -110,7 +116,7 @@ def _at_hints(
 
 @compiled
 def _search_short(
-    rows: Ints, offsets: Ints, x: Floats, p: Floats, hints: Ints, tau: float, tile: Floats
+    rows: Ints, offsets: Ints, x: Floats, p: Floats, hints: Ints, level: float, tile: Floats
 ) -> bool:
     """Set the hints of the short rows, and say whether any other is left.
 
@@ -133,7 +139,7 @@ def _search_short(
                 tile[j, lane], tile[j + _SHORT, lane], total = x[k], p[k], total + p[k]
             for j in range(size, np.uint32(longest)):
                 tile[j, lane], tile[j + _SHORT, lane] = np.inf, 0.0
-            goal[lane], least[lane] = total if total < tau else tau, np.inf
+            goal[lane], least[lane] = total if total < level else level, np.inf
         for j in range(0, longest, 2):
             for lane in range(_LANES):
                 upto[lane] = upto_next[lane] = 0.0
@@ -159,30 +165,49 @@ def _search_short(
     return any_long
 
 
-@compiled
+@summing
 def _search_long(
-    rows: Ints, offsets: Ints, x: Floats, p: Floats, hints: Ints, tau: float, candidates: Ints
+    rows: Ints,
+    offsets: Ints,
+    x: Floats,
+    p: Floats,
+    hints: Ints,
+    level: float,
+    kept_x: Floats,
+    kept_p: Floats,
 ) -> None:
     """Set the hints of the long rows, by quickselect from the hint that missed."""
     for row in rows:
-        start, size = offsets[row], np.int64(offsets[row + 1] - offsets[row])
+        start, stop = offsets[row], offsets[row + 1]
+        size, passed, noise = np.uint32(stop - start), 0.0, 1
         if size <= _SHORT:
             continue
+        eta, is_hint = x[start + hints[row]], True
         for i in range(size):
-            candidates[i] = start + i
-        holder, passed, noise = np.uint32(start + hints[row]), 0.0, 1
+            kept_x[i], kept_p[i] = x[np.uint32(start + i)], p[np.uint32(start + i)]
         while size:  # Only rounding in the masses can leave no candidate.
-            eta, below, upto = x[holder], passed, passed
+            below = upto = passed
             for i in range(size):
-                below += p[candidates[i]] * (x[candidates[i]] < eta)
-                upto += p[candidates[i]] * (x[candidates[i]] <= eta)
-            if below <= tau <= upto:
+                value, mass = kept_x[i], kept_p[i]
+                below += mass if value < eta else 0.0
+                upto += mass if value <= eta else 0.0
+            if below <= level <= upto:
                 break
-            side, passed, kept = (-1.0, passed, 0) if below > tau else (1.0, upto, 0)
+            side, passed = (-1.0, passed) if below > level else (1.0, upto)
+            bar, kept, nearest = side * eta, np.uint32(0), np.inf
             for i in range(size):
-                k = candidates[i]
-                candidates[kept] = k
-                kept += side * (x[k] - eta) > 0
-            noise, size = (noise * 1103515245 + 12345) & 0x7FFFFFFF, np.int64(kept)
-            holder = candidates[(noise * size) >> 31] if size else holder
+                value, mass = kept_x[i], kept_p[i]
+                kept_x[kept], kept_p[kept], is_kept = value, mass, (side * value > bar) & (mass > 0)
+                distance = side * value if is_kept else np.inf
+                kept, nearest = (
+                    np.uint32(kept + is_kept),
+                    distance if distance < nearest else nearest,
+                )
+            noise, size = (noise * 1103515245 + 12345) & 0x7FFFFFFF, kept
+            if size:
+                eta = side * nearest if is_hint else kept_x[(noise * np.int64(size)) >> 31]
+            is_hint = False
+        holder = start
+        for k in range(start, stop):
+            holder = max(holder, k if x[k] == eta else start)
         hints[row] = holder - start

@@ -8,7 +8,7 @@ import numpy as np
 
 from oce_envs.arrays import Floats, Ints
 from oce_envs.checks import check_number
-from oce_envs.jit import compiled
+from oce_envs.jit import compiled, summing
 from oce_envs.risk.base import Risk, Rows, Traits
 
 _ROUNDER = 1.5 * 2.0**52
@@ -61,7 +61,7 @@ class Entropic(Risk):
         offsets, values, probs, small, risks, weights = rows
         terms, excesses = np.empty((2, values.size))
         _exponents(offsets, values, probs, self.beta, risks, small, terms)
-        _exponentiate(terms, excesses)
+        exponentiate(terms, excesses)
         _entropic(offsets, probs, terms, excesses, small, risks, weights, self.beta)
 
 
@@ -86,7 +86,7 @@ def _exponents(
 
 
 @compiled
-def _exponentiate(terms: Floats, excesses: Floats) -> None:
+def exponentiate(terms: Floats, excesses: Floats) -> None:
     """Replace each t, which is at most 1, by exp(t), and put exp(t) - 1 in `excesses`.
 
     The compiler vectorises this on any processor. NumPy's own is vectorised only under AVX-512.
@@ -105,7 +105,7 @@ def _exponentiate(terms: Floats, excesses: Floats) -> None:
         terms[k], excesses[k] = scale * excess + scale, scale * excess + (scale - 1)
 
 
-@compiled
+@summing
 def _entropic(
     offsets: Ints,
     p: Floats,

@@ -34,14 +34,11 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, mdp: MDP) -> "Table":
-        successor = mdp.next_state
-        if mdp.can_terminate:
-            successor = np.where(mdp.terminated, np.int32(mdp.n_states), successor)
         return cls(
             mdp.n_states,
             mdp.n_actions,
             mdp.offsets,
-            read_only(successor.view(np.uint32)),
+            read_only(mdp.destination.view(np.uint32)),
             mdp.probability,
             mdp.reward,
             mdp.rewards_vary,

@@ -1,14 +1,16 @@
 """The Bellman backup, Q(s, a) = gamma * risk(r/gamma + V(s'))."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oce_envs.arrays import Floats, Ints, read_only
 from oce_envs.jit import compiled
 from oce_envs.risk.base import NO_WEIGHTS, Risk, Rows
+from oce_envs.risk.mean import Mean
+from oce_envs.solvers.nested.ordering import Ordering
 from oce_envs.solvers.table import SweepPool, Table
 
 BLOCK = 65_536  # Outcomes handled at once, so that their values stay in the cache.
@@ -16,14 +18,54 @@ _NOTHING = read_only(np.empty(0))
 
 
 class Block(NamedTuple):
-    """A run of states, with views of their part of the table."""
+    """A run of states, with views of their rows."""
 
     first: int
     last: int
     base: int
+    """The place of their first outcome."""
+    pairs: slice
     successor: Ints
     reward: Floats
     rows: Rows
+
+    def measure(
+        self, risk: Risk, values: Floats, gamma: float, risks: Floats, weights: Floats
+    ) -> None:
+        """Fill in the risk of each row at V and, unless `weights` is empty, its gradient."""
+        gather(values, self.successor, self.reward, gamma, self.rows.values)
+        risk.kernel(Rows(*self.rows[:4], risks, weights))
+
+
+def split(
+    pool: SweepPool,
+    first_rows: Ints,
+    offsets: Ints,
+    columns: Sequence[Any],
+    hints: Ints,
+) -> list[list[Block]]:
+    """Blocks of about equal size, dealt in runs to the threads.
+
+    State s has the rows from `first_rows[s]` on. The columns are successor, probability and reward.
+    """
+    size, cuts = columns[0].size, [0, first_rows.size - 1]
+    if (count := pool.size * -(-size // (pool.size * BLOCK))) > 1:
+        marks = (np.arange(1, count) * size // count).astype(offsets.dtype)
+        rows = np.searchsorted(offsets, marks).astype(first_rows.dtype)
+        cuts = sorted({*cuts, *np.searchsorted(first_rows, rows).tolist()})
+    row_cuts = first_rows[cuts].tolist()
+    bases, lanes = offsets[row_cuts].tolist(), []
+    for lane in range(pool.size):
+        mine = range(lane * (len(cuts) - 1) // pool.size, (lane + 1) * (len(cuts) - 1) // pool.size)
+        values, blocks = np.empty(max((bases[i + 1] - bases[i] for i in mine), default=0)), []
+        for i in mine:
+            pairs = slice(row_cuts[i], row_cuts[i + 1])
+            successor, probs, reward = (x[bases[i] : bases[i + 1]] for x in columns)
+            own = (offsets[pairs.start : pairs.stop + 1] - bases[i]).view(np.uint32)
+            views = Rows(own, values[: probs.size], probs, hints[pairs], NO_WEIGHTS)
+            blocks.append(Block(cuts[i], cuts[i + 1], bases[i], pairs, successor, reward, views))
+        lanes.append(blocks)
+    return lanes
 
 
 class Sweep(NamedTuple):
@@ -62,50 +104,38 @@ class Backup:
         self.mixture = _NOTHING if mixture is None else read_only(mixture.ravel())
         self.has_choice = table.n_actions > 1 and mixture is None
         self.pool = SweepPool(threads, table.successor.size)
-        # The part of Q that is outside the risk: a fixed reward, or -inf if unavailable.
-        self.outside = np.empty(table.n_states * table.n_actions)
+        self.ordering, self.n_sweeps = Ordering(table), 0
+        self.outside, self.hints = (
+            np.empty(table.offsets.size - 1),
+            np.zeros(table.offsets.size - 1, np.uint32),
+        )
+        """The part of Q that is outside the risk: a fixed reward, or -inf if unavailable."""
+        # The mean of a sum is the sum of the means, so its rewards need to be read only once.
+        is_folded = type(risk) is Mean and gamma < 1 and type(self).adapt is Backup.adapt
+        self.inside = table.reward if table.rewards_vary and not is_folded else _NOTHING
+        """The rewards that are inside the risk, if any are."""
         self.longest_row = _prepare(table.offsets, table.reward, table.rewards_vary, self.outside)
-        self.lanes, self.n_sweeps = self._split(), 0
-
-    def _split(self) -> list[list[Block]]:
-        """Blocks of about equal size, dealt in runs to the threads."""
-        table, n_actions, lanes = self.table, self.table.n_actions, self.pool.size
-        bounds = table.offsets[::n_actions]
-        count = lanes * -(-table.successor.size // (lanes * BLOCK))
-        cuts = [0, table.n_states]
-        if count > 1:
-            marks = np.linspace(0, table.successor.size, count + 1)[1:-1].astype(bounds.dtype)
-            cuts[1:1] = np.searchsorted(bounds, marks).tolist()
-        spans = list(pairwise(cuts))
-        hints, result = np.zeros(self.outside.size, np.uint32), []
-        for lane in range(lanes):
-            mine = [
-                s for s in spans[lane * count // lanes : (lane + 1) * count // lanes] if s[0] < s[1]
-            ]
-            values = np.empty(
-                max((bounds[last] - bounds[first] for first, last in mine), default=0)
-            )
-            blocks = []
-            for first, last in mine:
-                base = int(bounds[first])
-                outcomes, pairs = (
-                    slice(base, bounds[last]),
-                    slice(first * n_actions, last * n_actions),
+        if table.rewards_vary and is_folded:
+            means = np.empty(self.outside.size)
+            risk.kernel(
+                Rows(
+                    table.offsets.view(np.uint32),
+                    table.reward,
+                    table.probability,
+                    self.hints,
+                    means,
                 )
-                offsets = (table.offsets[pairs.start : pairs.stop + 1] - base).view(np.uint32)
-                probs = table.probability[outcomes]
-                rows = Rows(offsets, values[: probs.size], probs, hints[pairs], NO_WEIGHTS)
-                reward = table.reward[outcomes] if table.rewards_vary else _NOTHING
-                blocks.append(Block(first, last, base, table.successor[outcomes], reward, rows))
-            if blocks:
-                result.append(blocks)
-        return result
+            )
+            self.outside += means
+        first_rows = np.arange(0, self.hints.size + 1, table.n_actions)
+        columns = table.successor, table.probability, self.inside
+        self.lanes = split(self.pool, first_rows, table.offsets, columns, self.hints)
 
     @cached_property
     def least_reward(self) -> float:
         """The least size of any reward of the model that is not 0, if there is one."""
         rewards = self.table.reward if self.table.all_rewards is None else self.table.all_rewards
-        return float(np.abs(rewards[rewards != 0]).min(initial=self.table.largest_reward))
+        return _least_size(rewards, self.table.largest_reward)
 
     def on(self, table: Table, gamma: float) -> "Backup":
         """The same risk and mixture, on another table. A state that has lost its rows ends play."""
@@ -122,16 +152,15 @@ class Backup:
         n_states, n_actions = self.table.n_states, self.table.n_actions
         q, choice = np.zeros(self.outside.size), np.empty(n_states, np.uint32)
         improved, change = np.zeros(n_states + 1), np.zeros(n_states + 1)
-        has_risk = self.table.rewards_vary or np.count_nonzero(values)
+        has_risk = self.inside.size or np.count_nonzero(values)
         arrays = self.outside, self.mixture, values, q, improved, change, choice
 
         def run(lane: list[Block]) -> list[tuple[float, float, float, float]]:
             extremes = []
-            for first, last, _, successor, reward, rows in lane:
+            for block in lane:
                 if has_risk:
-                    gather(values, successor, reward, self.gamma, rows.values)
-                    self.risk.kernel(Rows(*rows[:4], q[first * n_actions : last * n_actions]))
-                extremes.append(_choose(first, last, self.gamma, *arrays))
+                    block.measure(self.risk, values, self.gamma, q[block.pairs], NO_WEIGHTS)
+                extremes.append(_choose(block.first, block.last, self.gamma, *arrays))
             return extremes
 
         found = [block for lane in self.pool.map(run, self.lanes) for block in lane]
@@ -150,6 +179,16 @@ def _prepare(offsets: Ints, reward: Floats, rewards_vary: bool, outside: Floats)
         longest = max(longest, size)
         outside[row] = -np.inf if size == 0 else 0.0 if rewards_vary else reward[offsets[row]]
     return longest
+
+
+@compiled
+def _least_size(rewards: Floats, least: float) -> float:
+    """Without its sign, a float's bits are in order of size. Less 1, those of 0 come last."""
+    one = np.uint64(1)
+    key = (np.float64(least).view(np.uint64) << one) - one
+    for k in range(rewards.size):
+        key = min(key, (np.float64(rewards[k]).view(np.uint64) << one) - one)
+    return np.uint64((key + one) >> one).view(np.float64)
 
 
 @compiled
@@ -178,22 +217,24 @@ def _choose(
 ) -> tuple[float, float, float, float]:
     """Turn the risks in `q` into Q-values, and those into TV."""
     n_actions = q.size // choice.size
-    low, high, least, most = np.inf, -np.inf, np.inf, -np.inf
+    low, high, least, most, overflows = np.inf, -np.inf, np.inf, -np.inf, False
+    for row in range(np.uint32(first * n_actions), np.uint32(last * n_actions)):
+        value, is_available = outside[row] + gamma * q[row], outside[row] > -np.inf
+        overflows |= is_available & ~(abs(value) < np.inf)
+        q[row] = value if is_available else -np.inf
     for s in range(np.uint32(first), np.uint32(last)):
-        best, action, mixed = -np.inf, 0, 0.0
-        for a in range(n_actions):
-            row = np.uint32(s * n_actions + a)
-            value = outside[row] + gamma * q[row] if outside[row] > -np.inf else -np.inf
-            q[row] = value
-            if outside[row] > -np.inf and not abs(value) < np.inf:
-                high = np.inf
-            action = a if value > best else action
-            best = max(best, value)
-            if mixture.size and mixture[row] > 0:
-                mixed += mixture[row] * value
+        rows = range(np.uint32(s * n_actions), np.uint32((s + 1) * n_actions))
+        best, best_row, mixed = -np.inf, rows.start, 0.0
+        for row in rows:
+            best_row = row if q[row] > best else best_row
+            best = q[row] if q[row] > best else best
+        if mixture.size:
+            for row in rows:
+                mixed += mixture[row] * q[row] if mixture[row] > 0 else 0.0
         if mixture.size or best == -np.inf:
             best = mixed
-        improved[s], change[s], choice[s] = best, best - values[s], action
-        low, high = min(low, change[s]), max(high, change[s])
-        least, most = min(least, best), max(most, best)
-    return low, high, least, most
+        moved = best - values[s]
+        improved[s], change[s], choice[s] = best, moved, best_row - rows.start
+        low, high = moved if moved < low else low, moved if moved > high else high
+        least, most = best if best < least else least, best if best > most else most
+    return low, np.inf if overflows else high, least, most

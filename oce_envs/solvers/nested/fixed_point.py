@@ -58,7 +58,7 @@ def fixed_point(
         if strict:
             check_reached(tol, error, coarsest)
         allowed = tol * (finest if error <= tol * finest else coarsest)
-    most = min(2 * error, abs(allowed - error) / steps)
+    most = min(2 * error, 0.9 * abs(allowed - error) / steps)
     policy, shortfall = break_ties(sweep, tol / steps / 8, most, interval.shift)
     found, q_values = sweep.improved[:-1] + interval.shift, sweep.q_values + interval.shift
     return FixedPoint(found, q_values, policy, interval.error_bound(noise, shortfall), finest)

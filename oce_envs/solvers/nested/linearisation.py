@@ -6,8 +6,7 @@ import numpy as np
 
 from oce_envs.arrays import Floats, Ints
 from oce_envs.jit import compiled
-from oce_envs.risk.base import Rows
-from oce_envs.solvers.nested.backup import Block, Sweep, gather
+from oce_envs.solvers.nested.backup import Backup, Block, Sweep
 
 
 class LinearRows(NamedTuple):
@@ -26,11 +25,17 @@ class LinearRows(NamedTuple):
     @classmethod
     def empty(cls, n_rows: int, n_entries: int) -> "LinearRows":
         start, stop = np.empty((2, n_rows), np.uint32)
-        column, weight = np.zeros(n_entries + 1, np.uint32), np.zeros(n_entries + 1)
+        column, weight = np.empty(n_entries, np.uint32), np.empty(n_entries)
         return cls(start, stop, column, weight, np.empty(n_rows))
 
     def select(self, rows: Ints) -> "LinearRows":
         return LinearRows(self.start[rows], self.stop[rows], *self[2:4], self.gain[rows])
+
+    def store(self, backup: Backup, block: Block, rows: Ints, weights: Floats) -> None:
+        """Take in these rows of the block, of which each of its states has the same number."""
+        first, last, base, _, successor, _, (offsets, *_) = block
+        place = first, rows.size // (last - first), base, backup.gamma, backup.mixture
+        _store(rows, offsets, successor, weights, *place, *self)
 
 
 def linearise(
@@ -45,13 +50,10 @@ def linearise(
     linear = out or LinearRows.empty(backup.outside.size, backup.table.successor.size)
 
     def run(lane: list[Block]) -> None:
-        for first, _, base, successor, reward, rows in lane:
-            gather(sweep.values, successor, reward, backup.gamma, rows.values)
-            weights = np.empty(successor.size)
-            backup.risk.kernel(Rows(*rows[:4], np.zeros(rows.hints.size), weights))
-            every = np.arange(rows.hints.size, dtype=np.uint32)
-            place = first, n_actions, base, backup.gamma, backup.mixture
-            store_rows(every, rows.offsets, successor, weights, *place, *linear)
+        for block in lane:
+            weights, n_rows = np.empty(block.successor.size), block.rows.hints.size
+            block.measure(backup.risk, sweep.values, backup.gamma, np.zeros(n_rows), weights)
+            linear.store(backup, block, np.arange(n_rows, dtype=np.uint32), weights)
 
     backup.pool.map(run, backup.lanes)
     if every_action or not backup.mixture.size:
@@ -63,7 +65,7 @@ def linearise(
 
 
 @compiled
-def store_rows(
+def _store(
     rows: Ints,
     offsets: Ints,
     successor: Ints,
@@ -83,9 +85,9 @@ def store_rows(
 
     Weights of 0 are left out, and so is the end state.
     """
-    end_state = start.size // each
-    free = np.uint64(base)
+    end_state, free = np.uint32(start.size // each), np.uint64(base)
     for s in range(rows.size // each):
+        own = np.uint32(first + s)
         for a in range(each):
             source, row = rows[np.uint32(s * each + a)], np.uint32((first + s) * each + a)
             scale = gamma * mixture[row] if mixture.size else gamma
@@ -93,7 +95,7 @@ def store_rows(
             for k in range(offsets[source], offsets[source + 1]):
                 w, reached = scale * weights[k], successor[k]
                 column[free], weight[free] = reached, w
-                if reached == first + s:
+                if reached == own:
                     stay += w
                 free += np.uint64((w > 0) & (reached != end_state))
             stop[row], gain[row] = free, 1 / (1 - (stay if stay < gamma else gamma))

@@ -1,105 +1,137 @@
-"""The method for models that mix quickly, such as random graphs.
+"""The method that a large model tries first. It suits all but those that mix slowly.
 
 It takes Newton steps on the greedy policy, and solves each one's equations, x = b + W x, only
 roughly, by a few Jacobi sweeps. Between full sweeps it looks at the contending actions alone.
+
+The number of sweeps is a trust region. It grows while the linear equations predict the next
+residual, and shrinks when they do not. Without that, the agent and the risk overshoot each other.
 """
 
+import itertools
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from oce_envs.arrays import Floats, Ints, read_only
+from oce_envs.arrays import TINY, Floats, Ints
 from oce_envs.jit import compiled
-from oce_envs.risk.base import Rows
-from oce_envs.solvers.nested.backup import Backup, Block, Sweep, gather
-from oce_envs.solvers.nested.linearisation import LinearRows, linearise, store_rows
+from oce_envs.solvers.nested.backup import Backup, Sweep
+from oce_envs.solvers.nested.contenders import Contenders
+from oce_envs.solvers.nested.linearisation import LinearRows, linearise
 
-_FEWEST_SWEEPS, _MOST_SWEEPS = 6, 200
-_MOST_STEPS = 12
-_DAMPING = 0.6
-_LAST_STEP = 1e-4  # One step can shrink the residual by so much, once the policy is right.
-_FEW_ACTIONS = 1.7  # For each state.
+_FIRST_SWEEPS, _MOST_SWEEPS = 4.0, 200.0
+_TRUSTED, _GOOD, _BAD = 0.1, 0.25, 0.55  # Errors of a prediction, as shares of the last residual.
+_GROWTH = 1.6
+_MOST_SETBACKS = 25
+_WINDOW = 30  # Sweeps that must cut the residual by a quarter. They cost less than giving up does.
 
 
 class ModifiedPolicyIteration:
     """`has_failed` turns true once the model proves to mix slowly, or the steps stop working."""
 
     def __init__(self, backup: Backup) -> None:
-        self.backup, self.has_failed, self._has_mixed = backup, False, False
+        self.backup, self.has_failed, self._is_solved = backup, False, False
         n_rows = backup.table.n_states if backup.has_choice else backup.outside.size
         self._linear = LinearRows.empty(n_rows, backup.table.successor.size)
-        self._sweeps, self._last_span, self._setbacks = _FEWEST_SWEEPS, math.inf, 0
+        self._sweeps, self._setbacks = _FIRST_SWEEPS, 0
+        self._predicted: Floats | None = None
+        self._last_size = self._least_size = math.inf
 
     def advance(self, sweep: Sweep, span: float, needed: float) -> Floats:
         """Better values than the sweep's."""
         values = sweep.values
         if not self.backup.has_choice:
             return values + self._step(linearise(sweep, out=self._linear), sweep.change, needed)
-        # An action that is behind by a third of the residual's span is unlikely to catch up. While
-        # too many are closer than that, only a few steps come before a full sweep chooses again.
-        margin = min(span / 3, _affordable_margin(sweep)) if self._has_mixed else 0.0
-        steps = _MOST_STEPS if margin == span / 3 else 3 if margin else 1
-        contenders = Contenders(sweep, margin, self._linear)
-        for _ in range(steps):
-            values = values + self._step(self._linear, contenders.linearise(values), needed)
-            if self.has_failed or _LAST_STEP * self._last_span <= needed:
+        if self._size(sweep.change) > 2 * self._last_size:  # The contenders were out of date.
+            self._predicted, self._least_size = None, math.inf
+        contenders = Contenders(sweep, span)
+        for done in itertools.count():
+            change = contenders.linearise(values, self._linear)
+            values = values + self._step(self._linear, change, needed)
+            # As the values move by a share of the margin, other actions catch up.
+            moved = self._size(values - sweep.values)
+            missed = moved * (moved / max(contenders.margin, moved, TINY)) ** 3
+            if self.has_failed or self._is_solved or (done and self._last_size < missed):
                 break
         contenders.return_hints()
         return values
 
+    def _size(self, change: Floats) -> float:
+        """The mean size of a change. Unless episodes end, a constant counts for nothing."""
+        centre = 0.0 if self.backup.table.ends else change[:-1].sum() / (change.size - 1)
+        return float(np.abs(change[:-1] - centre).sum()) / (change.size - 1)
+
     def _step(self, rows: LinearRows, change: Floats, needed: float) -> Floats:
-        # Trust the linearisation as far as the last step has earned.
+        size, error = self._size(change), (_GOOD + _BAD) / 2
+        if self._predicted is not None:
+            error = self._size(change - self._predicted) / (self._last_size or math.inf)
+        if error < _GOOD:
+            self._sweeps = min(self._sweeps * max(_GROWTH, _GOOD / max(error, 0.03)), _MOST_SWEEPS)
+        elif error > _BAD:
+            self._sweeps = max(self._sweeps / _GROWTH, 2)
+        self._setbacks = 0 if size < 0.7 * self._least_size else self._setbacks + 1
+        self._last_size, self._least_size = size, self._least_size if self._setbacks else size
+
         span = float(np.ptp(change if self.backup.table.ends else change[:-1]))
-        ratio, self._last_span = span / (self._last_span or math.inf), span
-        if 0 < ratio < 0.5:
-            self._sweeps = min(2 * self._sweeps, _MOST_SWEEPS)
-        elif ratio > 0.8:
-            self._sweeps = max(self._sweeps // 2, _FEWEST_SWEEPS)
-            self._setbacks += 1
-        is_last = _LAST_STEP * span <= needed
-        goal = needed / 2 if is_last else span * min(0.05, max(ratio**2 / 4, _LAST_STEP))
-        step = self._jacobi(rows, change, goal)
-        self.has_failed |= self._setbacks > _MOST_STEPS
-        if step is None:
-            self.has_failed = True
-            # A state that stays put is solved outright, which may be all that was slow.
-            return np.asarray(change * np.append(rows.gain, 0.0))
-        # Without damping, the agent and the risk overshoot each other.
-        return step if self._sweeps > _FEWEST_SWEEPS else change + _DAMPING * (step - change)
+        step, spans = self._jacobi(rows, change, max(needed, span * min(0.2, error * error / 4)))
+        self._is_solved = spans[-1] <= needed
+        is_slow = spans[-1] > max(needed, span * 0.9 ** len(spans))
+        self.has_failed = (
+            self._setbacks > _MOST_SETBACKS
+            or (error < _TRUSTED and _is_stuck(spans))
+            or (is_slow and self.backup.ordering.narrow_band is not None)
+        )
+        return step
 
-    def _jacobi(self, rows: LinearRows, b: Floats, goal: float) -> Floats | None:
-        """Sweep until the residual spans `goal`. Give up if it hardly falls."""
-        pool, ends, gamma = self.backup.pool, self.backup.table.ends, self.backup.gamma
-        x, y = b.copy(), np.zeros_like(b)
-        cuts = [rows.start.size * lane // pool.size for lane in range(pool.size + 1)]
+    def _jacobi(self, rows: LinearRows, b: Floats, goal: float) -> tuple[Floats, list[float]]:
+        """Sweep until the residual spans `goal`, or as far as the equations are trusted."""
+        pool, ends, lengths = self.backup.pool, self.backup.table.ends, rows.stop - rows.start
+        # Rows of few entries make cycles, which full steps would go round for ever.
+        pace = 0.7 if lengths.sum() < 3 * lengths.size else 1.0
+        x, y, order = np.zeros_like(b), pace * b, _by_length(lengths)
+        cuts = [order.size * lane // pool.size for lane in range(pool.size + 1)]
+        shares, earlier = [order[i:j] for i, j in itertools.pairwise(cuts)], x
 
-        def run(lane: int) -> tuple[float, float]:
-            return _sweep(*rows[:4], b, x, y, cuts[lane], cuts[lane + 1])
+        def run(states: Ints) -> tuple[float, float]:
+            return _sweep(*rows[:4], states, b, pace, x, y)
 
         spans: list[float] = []
-        while not spans or (spans[-1] > goal and len(spans) < self._sweeps):
-            lows, highs = zip(*pool.map(run, range(pool.size)), *[(0.0, 0.0)] * ends, strict=True)
+        while True:
             x, y = y, x
+            lows, highs = zip(*pool.map(run, shares), *[(0.0, 0.0)] * ends, strict=True)
             spans.append(max(highs) - min(lows))
-            if (
-                len(spans) >= _FEWEST_SWEEPS * (1 + self._has_mixed)
-                and spans[-1] > goal
-                and not spans[-1] < 0.9 * spans[-5]
-            ):
-                return None
-        self._has_mixed = True  # From now on, it takes more sweeps to give up.
-        if not ends:  # What is left of the residual is nearly constant, and sums in closed form.
-            x[:-1] += gamma / (1 - gamma) * (max(highs) + min(lows)) / 2
-        return x
+            if not spans[-1] > goal or len(spans) > self._sweeps or _is_stuck(spans):
+                self._predicted = (y - x) / pace
+                return x if spans[-1] > goal else y, spans
+            # As episodes end, the residual comes to keep its shape and fade. That sums outright.
+            if ends and len(spans) % 4 == 3:
+                earlier = y - x
+            elif ends and len(spans) % 4 == 0:
+                rate, step = spans[-1] / spans[-2], y - x
+                is_steady = np.abs(step - rate * earlier).max() < (1 - rate) * spans[-1] / 2
+                if is_steady and rate < 1 - 1 / self._sweeps:
+                    y += rate / (1 - rate) * step
 
 
-def _affordable_margin(sweep: Sweep) -> float:
-    """How far behind the best an action may be, if only a few are to be kept."""
-    stride = max(1, sweep.choice.size // 500)
-    behind = (sweep.improved[:-1:stride, None] - sweep.q_values[::stride]).ravel()
-    rank = int(_FEW_ACTIONS * behind.size) // sweep.q_values.shape[1]
-    return float(np.partition(behind, rank)[rank]) if rank < behind.size else math.inf
+def _is_stuck(spans: list[float]) -> bool:
+    return len(spans) > _WINDOW and spans[-1] > 0.75 * spans[-1 - _WINDOW]
+
+
+@compiled
+def _by_length(lengths: Ints) -> Ints:
+    """Nearby rows, by counting sort. A loop over rows of mixed lengths would be mispredicted."""
+    order, places = np.empty(lengths.size, np.uint32), np.empty(33, np.uint32)
+    for first in range(0, lengths.size, 512):
+        rows = range(np.uint32(first), np.uint32(min(first + 512, lengths.size)))
+        for length in range(33):
+            places[length] = 0 if length else first
+        for s in rows:
+            places[np.uint32((lengths[s] & 31) + 1)] += 1
+        for length in range(32):
+            places[length + 1] += places[length]
+        for s in rows:
+            order[places[np.uint32(lengths[s] & 31)]] = s
+            places[np.uint32(lengths[s] & 31)] += 1
+    return order
 
 
 @compiled
@@ -108,138 +140,18 @@ def _sweep(
     stop: Ints,
     column: Ints,
     weight: Floats,
+    states: Ints,
     b: Floats,
+    pace: float,
     x: Floats,
     y: Floats,
-    first: int,
-    last: int,
 ) -> tuple[float, float]:
     low, high = np.inf, -np.inf
-    for s in range(np.uint32(first), np.uint32(last)):
-        first_entry, length = start[s], stop[s] - start[s]
-        # Under a small tau, rows are short and of random length. A loop would be mispredicted.
-        total = b[s] + (length > 0) * weight[first_entry] * x[column[first_entry]]
-        second, third = (
-            np.uint32(first_entry + (length > 1)),
-            np.uint32(first_entry + 2 * (length > 2)),
-        )
-        total += (length > 1) * weight[second] * x[column[second]]
-        total += (length > 2) * weight[third] * x[column[third]]
-        for k in range(np.uint32(first_entry + 3), stop[s]):
+    for s in states:
+        total = b[s]
+        for k in range(start[s], stop[s]):
             total += weight[k] * x[column[k]]
-        y[s], moved = total, total - x[s]
+        moved = total - x[s]
+        y[s] = x[s] + pace * moved
         low, high = moved if moved < low else low, moved if moved > high else high
     return low, high
-
-
-class _Copy(NamedTuple):
-    """A block's contending rows, side by side."""
-
-    block: Block
-    kept: Ints
-    """Their places in the block."""
-    state_offsets: Ints
-    outside: Floats
-    successor: Ints
-    reward: Floats
-    rows: Rows
-
-
-class Contenders:
-    """The actions whose Q was within `margin` of the best in one sweep."""
-
-    def __init__(self, sweep: Sweep, margin: float, out: LinearRows) -> None:
-        self.backup, self.linear = sweep.backup, out
-
-        def run(lane: list[Block]) -> list[_Copy]:
-            return [_copy(block, sweep, margin) for block in lane]
-
-        self._lanes = self.backup.pool.map(run, self.backup.lanes)
-        base = 0  # Their linear rows lie close together, so that less memory is touched.
-        for lane in self._lanes:
-            for i, copy in enumerate(lane):
-                lane[i] = copy._replace(block=copy.block._replace(base=base))
-                base += copy.successor.size
-
-    def linearise(self, values: Floats) -> Floats:
-        """Put the best contenders' rows in `linear`, and return their Q less `values`."""
-        backup, change = self.backup, np.zeros(values.size)
-
-        def run(lane: list[_Copy]) -> None:
-            for block, _, state_offsets, outside, successor, reward, rows in lane:
-                gather(values, successor, reward, backup.gamma, rows.values)
-                weights = np.empty(successor.size)
-                backup.risk.kernel(Rows(*rows[:5], weights))
-                states = slice(block.first, block.last)
-                best = _best_rows(state_offsets, outside, backup.gamma, rows.risks, change[states])
-                place = block.first, 1, block.base, backup.gamma, backup.mixture
-                store_rows(best, rows.offsets, successor, weights, *place, *self.linear)
-
-        backup.pool.map(run, self._lanes)
-        change -= values
-        return change
-
-    def return_hints(self) -> None:
-        """Let the full backup's kernel start from what these rows have learned."""
-        for lane in self._lanes:
-            for copy in lane:
-                copy.block.rows.hints[copy.kept] = copy.rows.hints
-
-
-def _copy(block: Block, sweep: Sweep, margin: float) -> _Copy:
-    states, (offsets, values, probs, hints, _, _) = slice(block.first, block.last), block.rows
-    kept, state_offsets, new_offsets = _keep(
-        sweep.q_values[states], sweep.choice[states], margin, offsets
-    )
-    successor = read_only(_copy_rows(block.successor, offsets, kept, new_offsets))
-    probs = read_only(_copy_rows(probs, offsets, kept, new_offsets))
-    reward = block.reward
-    if reward.size:
-        reward = read_only(_copy_rows(reward, offsets, kept, new_offsets))
-    rows = Rows(new_offsets, values[: probs.size], probs, hints.take(kept), np.zeros(kept.size))
-    outside = sweep.backup.outside[block.first * sweep.q_values.shape[1] :].take(kept)
-    return _Copy(block, kept, state_offsets, outside, successor, reward, rows)
-
-
-@compiled
-def _keep(q: Floats, choice: Ints, margin: float, offsets: Ints) -> tuple[Ints, Ints, Ints]:
-    """The rows to keep, where each state's begin, and the offsets of their copies."""
-    n_states, n_actions = q.shape
-    kept, state_offsets = np.empty(q.size, np.uint32), np.empty(n_states + 1, np.uint32)
-    count = state_offsets[0] = np.uint32(0)
-    for s in range(n_states):
-        bar = q[s, choice[s]] - margin
-        for a in range(n_actions):
-            kept[count] = s * n_actions + a
-            count = np.uint32(count + (q[s, a] >= bar))
-        state_offsets[s + 1] = count
-    new_offsets = np.empty(count + 1, np.uint32)
-    new_offsets[0] = 0
-    for i in range(count):
-        new_offsets[i + 1] = new_offsets[i] + offsets[kept[i] + 1] - offsets[kept[i]]
-    return kept[:count].copy(), state_offsets, new_offsets
-
-
-@compiled
-def _copy_rows(column: Any, offsets: Ints, kept: Ints, new_offsets: Ints) -> Any:
-    copy = np.empty(new_offsets[-1], column.dtype)
-    for i in range(kept.size):
-        source, free = offsets[kept[i]], new_offsets[i]
-        for k in range(np.uint32(new_offsets[i + 1] - free)):
-            copy[np.uint32(free + k)] = column[np.uint32(source + k)]
-    return copy
-
-
-@compiled
-def _best_rows(
-    state_offsets: Ints, outside: Floats, gamma: float, risks: Floats, improved: Floats
-) -> Ints:
-    """Each state's row of greatest Q. That Q goes in `improved`, or 0 if there is no action."""
-    best_rows = np.empty(improved.size, np.uint32)
-    for s in range(improved.size):
-        best, best_row = -np.inf, state_offsets[s]
-        for row in range(state_offsets[s], state_offsets[s + 1]):
-            value = outside[row] + gamma * risks[row]
-            best, best_row = (value, np.uint32(row)) if value > best else (best, best_row)
-        best_rows[s], improved[s] = best_row, best if best > -np.inf else 0.0
-    return best_rows

@@ -56,7 +56,7 @@ def pair_rounding(sweep: Sweep, pairs: Ints) -> Floats:
     backup, errors = sweep.backup, np.empty(pairs.size)
     for part, rows, sizes in _gathered(sweep, pairs):
         scale = backup.gamma * backup.risk.rounding_scale(rows, sizes)
-        scale += np.abs(backup.outside[pairs[part]])
+        scale += _fixed_rewards(backup, pairs[part])
         errors[part] = relative_rounding(backup, np.diff(rows.offsets)) * (
             scale + TINY * (scale > 0)
         )
@@ -70,11 +70,16 @@ def term_sizes(sweep: Sweep, states: Ints) -> Floats:
         shares = backup.mixture.reshape(sweep.q_values.shape)[states]
         return np.asarray((shares * np.abs(np.where(shares, sweep.q_values[states], 0))).sum(1))
     pairs = states * backup.table.n_actions + sweep.choice[states]
-    found: Floats = np.abs(backup.outside[pairs])
+    found = _fixed_rewards(backup, pairs)
     for part, rows, sizes in _gathered(sweep, pairs):
         backup.risk.kernel(rows._replace(values=sizes))
         found[part] += backup.gamma * rows.risks
     return found
+
+
+def _fixed_rewards(backup: Backup, pairs: Ints) -> Floats:
+    """The size of each pair's reward, unless rewards vary and so count among its outcomes."""
+    return np.zeros(pairs.size) if backup.table.rewards_vary else np.abs(backup.outside[pairs])
 
 
 def _gathered(sweep: Sweep, pairs: Ints) -> Iterator[tuple[slice, Rows, Floats]]:
