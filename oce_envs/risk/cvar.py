@@ -194,18 +194,15 @@ def _search_long(
             if below <= level <= upto:
                 break
             side, passed = (-1.0, passed) if below > level else (1.0, upto)
-            bar, kept, nearest = side * eta, np.uint32(0), np.inf
+            bar, kept = side * eta, np.uint32(0)
             for i in range(size):
                 value, mass = kept_x[i], kept_p[i]
-                kept_x[kept], kept_p[kept], is_kept = value, mass, (side * value > bar) & (mass > 0)
-                distance = side * value if is_kept else np.inf
-                kept, nearest = (
-                    np.uint32(kept + is_kept),
-                    distance if distance < nearest else nearest,
-                )
+                kept_x[kept], kept_p[kept] = value, mass
+                kept = np.uint32(kept + ((side * value > bar) & (mass > 0)))
             noise, size = (noise * 1103515245 + 12345) & 0x7FFFFFFF, kept
-            if size:
-                eta = side * nearest if is_hint else kept_x[(noise * np.int64(size)) >> 31]
+            eta = kept_x[(noise * np.int64(size)) >> 31] if size else eta
+            for i in range(size * is_hint):  # A hint most often misses by one outcome.
+                eta = side * min(side * eta, side * kept_x[i])
             is_hint = False
         holder = start
         for k in range(start, stop):

@@ -37,7 +37,7 @@ class Ordering:
             states = np.arange(n_states, dtype=np.uint32)
             return Band(states, states, n_states - 1)
         widest = min(_NARROW, self._widest)
-        if self._spreads(2 * widest) or self._band.width > widest or self._band.has_hubs:
+        if self._spreads(widest + _NARROW // 4) or self._band.width > widest or self._band.has_hubs:
             return None
         return self._band
 
