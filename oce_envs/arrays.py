@@ -50,7 +50,7 @@ def stable_order(*keys: NDArray[Any]) -> Ints:
         for shift in range(0, int(key.max(initial=0)).bit_length(), 64 - low):
             words = (key if order is None else key.take(order)) >> shift
             words <<= low
-            words |= np.arange(size, dtype=np.uint64)
+            words |= np.arange(size, dtype=np.min_scalar_type(size))
             words.sort()
             words &= (1 << low) - 1
             order = words.view(np.int64) if order is None else order.take(words.view(np.int64))

@@ -34,6 +34,7 @@ _DEEPEST = 100
 _DRIFT = 1e-12  # As a share of a coordinate's size.
 _BATCH = 1 << 14
 _OF_PAIRS = "size", "state", "action"  # These columns of a batch run over state-action pairs.
+_TYPES = dict.fromkeys(("state", "action", "next_state"), "i") | {"size": "q", "terminated": "?"}
 _FORM = (
     "(probability, next state, reward), with terminated as an optional fourth, "
     "and a dict of signals as an optional fifth"
@@ -58,9 +59,9 @@ def fields_from_function(
             f"initial must be one hashable state, or a dict of probabilities, not {initial!r}"
         ) from None
     with progress.shown():
-        search.run(initial)
-        search.ask_again()
-    return search.fields(initial)
+        found = search.run(initial)
+        search.ask_again(found)
+    return search.fields(found, initial)
 
 
 def listed_actions(actions: Iterable[Label]) -> list[Label]:
@@ -98,12 +99,11 @@ class _Search:
         self.played: dict[Label, int] = {}
         """Those that an episode can go on from."""
         self.waiting: list[Label] = []
-        self.batches: list[Columns] = []
-        self.names: dict[str, None] = {}
-        """The columns that any batch has had."""
+        self.stored: dict[str, bytearray] = {}
+        """The columns so far. They grow in place, and so are not copied at the end."""
         self.n_outcomes, self.n_bytes = 0, 0.0
 
-    def run(self, starts: Iterable[Label]) -> None:
+    def run(self, starts: Iterable[Label]) -> Columns:
         for state in starts:
             self._enter(state)
         size = 1  # The first batches are small, so that a fault in every outcome shows at once.
@@ -113,14 +113,16 @@ class _Search:
             size = min(2 * size, _BATCH)
             check_size(len(self.numbers), len(self.action_numbers), self.n_outcomes)
             progress.report("Building the model", 1 - len(self.waiting) / len(self.played))
+        if not self.stored:
+            raise ValueError("initial must hold a state that has an action")
+        return self._take()
 
-    def ask_again(self) -> None:
+    def ask_again(self, first: Columns) -> None:
         """List the outcomes of a sample of the states anew, and insist on the same answers.
 
         The sample holds a tenth of the outcomes, or up to 20,000 of them. A small model is asked
         about several times.
         """
-        first, self.batches = self._columns(), []
         sizes, state = first["size"], first["state"]
         offsets, runs = np.append(0, np.cumsum(sizes)), np.flatnonzero(np.diff(state, prepend=-1))
         share = max(0.1, 20_000 / self.n_outcomes)
@@ -130,7 +132,7 @@ class _Search:
             for part in np.array_split(chosen, math.ceil(chosen.size / 256)):
                 self.waiting, known = [labels[s] for s in state[runs[part[::-1]]]], len(self.played)
                 self._explore(self.outcomes, math.inf, part.size)
-                again, self.batches = self._columns(), []
+                again = self._take()
                 pairs = concatenate_ranges(runs[part], ends[part])[1]
                 rows = concatenate_ranges(offsets[pairs], offsets[pairs + 1])[1]
                 before = {n: x[pairs if n in _OF_PAIRS else rows] for n, x in first.items()}
@@ -140,17 +142,11 @@ class _Search:
                         "random or has a memory. It must list every outcome with its probability. "
                         "To learn from a function that draws one, use FunctionSampler"
                     )
-        self.batches = [first]
 
-    def _columns(self) -> Columns:
-        if not self.batches:
-            raise ValueError("initial must hold a state that has an action")
-        return {
-            name: np.concatenate(
-                [x[name] if name in x else np.zeros(x["reward"].size) for x in self.batches]
-            )
-            for name in self.names
-        }
+    def _take(self) -> Columns:
+        """The stored columns. Their names stay, as a signal that an outcome leaves out is 0."""
+        stored, self.stored = self.stored, {name: bytearray() for name in self.stored}
+        return {name: np.frombuffer(x, _TYPES.get(name, float)) for name, x in stored.items()}
 
     def _number(self, state: Label) -> int:
         known = len(self.numbers)
@@ -256,7 +252,7 @@ class _Search:
     ) -> None:
         """Turn a batch into arrays, which take far less memory than lists."""
         states, actions = pairs[::2], pairs[1::2]
-        sizes: Ints = np.diff(_array(stops, "q"), prepend=0)
+        sizes: Ints = np.diff(_array(stops, "q"), prepend=np.int64(0))
         pair = np.repeat(np.arange(sizes.size), sizes)
 
         def floats(name: str, column: list[Any]) -> Floats:
@@ -285,18 +281,20 @@ class _Search:
             numbers.setdefault(label, len(numbers))
         batch["state"] = np.fromiter(map(self.played.__getitem__, states), np.int32, sizes.size)
         batch["action"] = np.fromiter(map(numbers.__getitem__, actions), np.int32, sizes.size)
-        self.batches.append(batch)
-        self.names |= dict.fromkeys(batch)
+        before = len(self.stored.get("terminated", b""))
+        for name in self.stored | batch:
+            if name not in self.stored:
+                self.stored[name] = bytearray(8 * before)
+            self.stored[name] += batch[name].data if name in batch else bytes(8 * pair.size)
         self.n_outcomes += pair.size
 
-    def fields(self, initial: dict[Label, Any]) -> Fields:
-        batch = self.batches.pop()
+    def fields(self, batch: Columns, initial: dict[Label, Any]) -> Fields:
         states, position = in_order(check_labels("the states", self.numbers))
         _check_no_drift(states)
         actions = check_labels("the actions", self.action_numbers)
         if not self.fixed_actions:
             actions, order = in_order(actions)
-            batch["action"] = order[batch["action"]]
+            batch["action"] = order.astype(np.int32)[batch["action"]]
         has_action = np.zeros(len(states), bool)
         has_action[batch["state"]] = True
         if not has_action.all():

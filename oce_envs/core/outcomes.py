@@ -158,7 +158,8 @@ def fields_from_indices(
     successor = check_indices("next_state", numbers.pop("next_state"), most_states, copy=False)
     states = _labels("state_labels", state_labels, int(max(s.max(), successor.max())) + 1)
     actions = _labels("action_labels", action_labels, int(a.max()) + 1)
-    pair = np.multiply(s, len(actions), dtype=np.int64)
+    is_small = len(states) * len(actions) <= MAX_ENTRIES
+    pair = np.multiply(s, len(actions), dtype=np.int32 if is_small else np.int64)
     pair += a
     if not stored:
         check_shared_actions(len(states), len(actions), pair)
@@ -194,12 +195,13 @@ def assemble(domain: Domain, columns: Columns, initial: Any = None) -> Fields:
     if not (possible := columns["probability"] > 0).all():
         columns = {name: column[possible] for name, column in columns.items()}
     columns = merge(columns, "probability")
-    sizes = np.bincount(columns.pop("pair"), minlength=domain.available.size)
+    bounds = np.arange(domain.available.size + 1, dtype=np.int32)
+    sizes = np.diff(offsets := columns.pop("pair").searchsorted(bounds))
     empty = domain.available.ravel() & (sizes == 0)
     if empty.any():
         row = int(empty.argmax())
         raise PairError(f"{domain.name(row)}: the probabilities sum to 0, not 1", row)
-    offsets, probs = np.concatenate([[0], np.cumsum(sizes)]), initial_distribution(domain, initial)
+    probs = initial_distribution(domain, initial)
     names = [name for name in columns if name.startswith(SIGNAL)]
     signals = {name.removeprefix(SIGNAL): columns.pop(name) for name in names}
     return columns | domain.numbering | {"offsets": offsets, "initial": probs, "signals": signals}
@@ -216,26 +218,26 @@ def merge(columns: Columns, mass: str) -> Columns:
     if (key[1:] > key[:-1]).all():
         return {name: column.copy() for name, column in columns.items()}
     order = stable_order(key)
-    key = key.take(order)
+    key.sort()
     same = key[1:] == key[:-1]
-    if not same.any():
-        del key
-        return {name: column.take(order) for name, column in columns.items()}
     shared = np.flatnonzero(np.append(same, False) | np.append(False, same))
-    rows, tied = order[shared], same[shared[:-1]]
+    key, rows, tied = key[shared], order[shared], same[shared[:-1]]
     # Ties go by the reward and then by the signals' names, whatever the order of the columns.
     ties = (numbers[name][rows] for name in sorted(numbers))
     if varying := [x for x in ties if ((x[1:] != x[:-1]) & tied).any()]:
-        within = stable_order(key[shared], *varying)
-        order[shared] = rows[within]
+        within = stable_order(key, *varying)
+        order[shared] = rows = rows[within]
         for x in (x[within] for x in varying):
-            same[shared[:-1]] &= x[1:] == x[:-1]
-    starts = np.flatnonzero(np.append(True, ~same))
-    first = order[starts]
-    return {
-        name: np.add.reduceat(column.take(order), starts) if name == mass else column.take(first)
-        for name, column in columns.items()
-    }
+            tied &= x[1:] == x[:-1]
+    if not tied.any():
+        return {name: column.take(order) for name, column in columns.items()}
+    starts = np.flatnonzero(np.append(True, ~tied))
+    order = np.delete(order, shared[1:][tied])
+    merged = {name: column.take(order) for name, column in columns.items()}
+    # Each merged outcome moves up by the number of rows that were dropped before it.
+    places = shared[starts] - starts + np.arange(starts.size)
+    merged[mass][places] = np.add.reduceat(columns[mass][rows], starts)
+    return merged
 
 
 def dead_end(label: Label) -> str:

@@ -281,10 +281,10 @@ def _distort(
         first, stop = offsets[row] + 1, offsets[row + 1]
         if first > stop:
             continue
-        ordered = not fresh
-        for i in range(first + 1, stop):
-            ordered = ordered and x[order[i - 1]] <= x[order[i]]
-        if ordered:
+        i = first + 1
+        while i < stop and x[order[i - 1]] <= x[order[i]]:
+            i += 1
+        if i >= stop and not fresh:
             continue
         _sort(x, order, first, stop)
         n = float(counts[first:stop].sum())

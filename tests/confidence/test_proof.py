@@ -10,10 +10,12 @@ import pytest
 from gymnasium.spaces import Discrete
 
 from oce_agents import CertifiedOCEVI, OfflineOCEVI
-from oce_envs import certify
+from oce_envs import CVaR, certify
 from oce_envs.adapters.samplers import describe
+from oce_envs.core.declarations import Declarations
+from oce_envs.core.domain import Domain
 from oce_envs.data.counts import OutcomeCounts
-from oce_envs.inference.bands import ConfidenceBands
+from oce_envs.inference.bands import ConfidenceBackup, ConfidenceBands, Valuation
 from tests.confidence.proof import END, LOWER, UPPER, Proof
 
 pytestmark = pytest.mark.filterwarnings("ignore::oce_envs.TargetNotMet")
@@ -158,3 +160,21 @@ def test_the_offline_agents_bound(rewards_vary, can_terminate, risk):
     values, q_values = proof.fixed_point(LOWER, np.eye(3)[agent.policy])
     assert agent.lower == close(values)
     assert agent.q_values == close(np.minimum(q_values, values[:, None]))
+
+
+@pytest.mark.parametrize("side", [LOWER, UPPER])
+def test_a_backup_does_not_depend_on_the_values_that_it_has_seen(side):
+    """It keeps each row's order and edges. The long row is too far out of order for insertion."""
+    generator, pair = np.random.default_rng(0), np.repeat([0, 1, 2], [300, 3, 20])
+    columns = generator.integers(3, size=323), generator.random(323), np.zeros(323, bool)
+    samples = OutcomeCounts.empty().plus(
+        OutcomeCounts(pair, *columns, generator.integers(1, 4, 323))
+    )
+    setting = samples, Domain.from_spaces(range(3), range(1)), Declarations((0, 1)), 0.1, False
+
+    def new():
+        return ConfidenceBackup(ConfidenceBands(*setting), Valuation(CVaR(0.5), 0.9), side)
+
+    used = new()
+    for values in np.append(generator.random((6, 3)), np.zeros((6, 1)), axis=1):
+        assert used.sweep(values).improved == pytest.approx(new().sweep(values).improved, rel=1e-12)

@@ -11,7 +11,7 @@ from scipy import sparse
 from oce_envs import MDP, solve
 from oce_envs.arrays import stable_order
 from oce_envs.core import domain
-from oce_envs.core.outcomes import fields_from_indices
+from oce_envs.core.outcomes import fields_from_indices, merge
 from oce_envs.data.counts import OutcomeCounts
 from tests.oracles import random_mdp
 
@@ -268,3 +268,15 @@ def test_the_stable_order_is_that_of_lexsort(size):
     keys = [generator.choice(x, size) for x in (np.int32([0, 3]), [0], floats, whole)]
     for chosen in (keys, keys[::-1], keys[1:2]):
         assert np.array_equal(stable_order(*chosen), np.lexsort(chosen[::-1]))
+
+
+@pytest.mark.parametrize("size", [2, 30, 300, 3000])
+def test_merging_adds_up_equal_outcomes_and_sorts_the_rest(size):
+    generator, totals = np.random.default_rng(size), {}
+    names = {"pair": 9, "next_state": 7, "terminated": 2, "reward": 3, "signal:cost": 2}
+    columns = {name: generator.integers(n, size=size) for name, n in names.items()}
+    columns |= {"reward": columns["reward"] - 1.5, "counts": generator.integers(99, size=size)}
+    for *outcome, count in zip(*columns.values(), strict=True):
+        totals[*outcome] = totals.get((*outcome,), 0) + count
+    merged = zip(*merge(columns, "counts").values(), strict=True)
+    assert list(merged) == [(*outcome, totals[outcome]) for outcome in sorted(totals)]
