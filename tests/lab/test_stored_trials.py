@@ -71,9 +71,11 @@ def stored():
 
 
 def upgrade_numpy(monkeypatch):
-    version = metadata.Distribution.version.fget
+    # Once Dask is loaded, packages are of its backport's class, and not the standard library's.
+    kind = type(next(iter(metadata.distributions(name="numpy"))))
+    version = kind.version.fget
     later = property(lambda package: "99" if package.name == "numpy" else version(package))
-    monkeypatch.setattr(metadata.Distribution, "version", later)
+    monkeypatch.setattr(kind, "version", later)
 
 
 @pytest.mark.parametrize("seeds", [4, 6])
