@@ -64,6 +64,9 @@ def _may_be_from_grid(problem: Problem) -> bool:
     return policy.budget.n_steps < math.inf and is_rounded
 
 
+_MEAN_OF_PLAN = Method(
+    "interpolated budget", plan_value.takes_mean, plan_value.mean, gives_way=True
+)
 STATIC = (
     Method("chance of the target", chance.takes, chance.run),
     Method("levels of the budget", cycles.takes, endings.solve),
@@ -74,10 +77,11 @@ STATIC = (
         "curves of the shortfall", lambda p: not p.has_memory and has_curves(p), piecewise.solve
     ),
     Method(
-        "curves at each target",
+        "bounds at each target",
         lambda p: plan_value.takes_plan(p) and has_curves(p),
         plan_value.value_plan,
     ),
+    _MEAN_OF_PLAN,
     Method("nested recursion", lambda p: same_when_nested(p.risk, p.criterion), entropic.as_nested),
     Method(
         "worst case of bounded episodes",
@@ -96,13 +100,18 @@ STATIC = (
     Method(
         "the solve that finds the plan", _may_be_from_grid, plan_value.found_again, gives_way=True
     ),
+    Method("interpolated budget", plan_value.takes_curved, plan_value.value_curved, gives_way=True),
     Method(
         "distribution of the return",
         lambda p: p.policy is not None and not _lists_memory(p),
         distribution.measure,
     ),
 )
-NESTED = (Method("play to the end", endings.takes_mean, endings.mean), *nested.METHODS)
+NESTED = (
+    Method("play to the end", endings.takes_mean, endings.mean),
+    _MEAN_OF_PLAN,
+    *nested.METHODS,
+)
 
 
 def methods_for(problem: Problem) -> list[Method]:

@@ -23,6 +23,7 @@ from oce_envs.core.memory import Thresholds
 from oce_envs.envs.garnet import garnet
 from oce_envs.risk import as_risk
 from oce_envs.solvers.static import distribution, piecewise, plan_value, shortfall
+from oce_envs.solvers.static.following import Follower
 from oce_envs.solvers.unfolding import Unfolding
 
 RISKS = ["cvar:0.3", "cvar:0.02", "piecewise-linear:0.4:3"]
@@ -175,10 +176,30 @@ def test_a_plans_shortfall_is_enclosed_at_any_target(seed):
     plan = solve(mdp, "static:cvar:0.4", gamma)
     values, probs = played_paths(mdp, plan, gamma, steps)
     planner = piecewise.Planner(as_problem(mdp, "mean", gamma, steps, None, 1, (plan, True)))
-    for target in np.linspace(values.min(), values.max(), 5):
-        low, high, _ = plan_value.enclose(planner, plan.to_policy().rule, target, 0.5, 1e-3, np.inf)
-        assert low <= probs @ (0.5 * values - np.maximum(target - values, 0)) + target <= high
-        assert high - low <= 2e-3
+    for wanted, target in zip(
+        [1, 1, 1e-3] * 2, np.linspace(values.min(), values.max(), 6), strict=True
+    ):
+
+        def utility(t, lead=plan.budget - target):
+            return np.minimum(t + lead, (t + lead) / 3)
+
+        low, high = Follower(planner).enclose(wanted, utility)[:, 0]
+        assert low <= probs @ utility(values - plan.budget) <= high <= low + 2 * wanted
+        low, high = Follower(planner).enclose(wanted)[:, 0]
+        assert low <= probs @ values <= high <= low + 2 * wanted
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("solved", ["cvar:0.4", "mean-variance:3"])
+def test_a_plan_in_doubt_is_valued_on_a_grid(seed, solved, monkeypatch):
+    monkeypatch.setattr(plan_value, "_is_in_doubt", lambda _: True)
+    mdp, gamma, steps = gambles(seed), 0.4, 15
+    plan, cut = solve(mdp, Static(solved), gamma), 5 * gamma**steps
+    values, probs = played_paths(mdp, plan, gamma, steps)
+    for risk in map(as_risk, ["mean", "cvar:0.8", "mean-variance:0.5"]):
+        found = evaluate(mdp, plan, Static(risk), gamma)
+        assert abs(found.start_value - risk(values, probs)) <= found.error_bound + cut < 2e-3
+    assert evaluate(mdp, plan, "mean", gamma).method == "interpolated budget"
 
 
 @pytest.mark.parametrize("offset", [-1, 1])

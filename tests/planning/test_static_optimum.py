@@ -144,6 +144,12 @@ def test_a_plan_for_a_curved_utility_earns_its_bound_without_a_horizon(seed):
         assert abs(found.start_value - risk(*played(mdp, found, steps))) <= found.error_bound + cut
 
 
+def test_a_plan_plays_for_the_mean_where_its_utility_is_flat():
+    plan = solve("OCE-Inventory-v0", "static:mean-variance:1", 0.95)
+    best = solve("OCE-Inventory-v0", "mean", 0.95).start_value
+    assert evaluate("OCE-Inventory-v0", plan, "mean", 0.95).start_value > 0.99 * best
+
+
 def test_a_utility_that_is_not_finite_gets_a_grid():
     mdp, risk = (
         random_model(0),

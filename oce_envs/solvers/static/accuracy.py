@@ -3,6 +3,7 @@
 import numpy as np
 
 from oce_envs import progress
+from oce_envs.arrays import Floats
 from oce_envs.core.criterion import Criterion
 from oce_envs.core.policy import Policy
 from oce_envs.solvers.problem import Problem
@@ -19,14 +20,19 @@ def least_scale(table: Table) -> float:
     return 1e-2 * float(sizes.min(where=sizes > 0, initial=sizes.max(initial=0))) or 1.0
 
 
+def returns_of(problem: Problem, policy: Policy, n: int, discount: float) -> Floats:
+    """Those of `n` episodes, in order. Each is played until the `discount`."""
+    criterion = problem.criterion.within(_MOST_STEPS if problem.criterion.is_endless else None)
+    episode = Criterion(criterion.gamma, criterion.steps_until(discount))
+    with progress.listening(None):
+        found = play_table(problem.mdp, policy, episode, n, np.random.default_rng(0), False)
+    return np.sort(found[0])
+
+
 def deviation(problem: Problem, policy: Policy) -> float:
     """A little less than the standard deviation of the return, from a few episodes."""
-    criterion = problem.criterion.within(_MOST_STEPS if problem.criterion.is_endless else None)
-    episode = Criterion(criterion.gamma, criterion.steps_until(1e-2))
-    with progress.listening(None):
-        found = play_table(problem.mdp, policy, episode, _EPISODES, np.random.default_rng(0), False)
     # They may show a rare return too often, so the farthest are left out.
-    return 0.8 * float(np.sort(found[0])[2:-2].std())
+    return 0.8 * float(returns_of(problem, policy, _EPISODES, 1e-2)[2:-2].std())
 
 
 def notes_on(problem: Problem, default: float, excess: float, cause: str = "") -> tuple[str, ...]:

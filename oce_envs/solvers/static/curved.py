@@ -34,7 +34,7 @@ def solve(problem: Problem) -> StaticSolution:
     expected, most_work = math.inf, _WORK
     for _ in range(_MOST_PASSES):
         window = Window(centred, utility, spacing, reach)
-        highs, ranges = window.best(min((problem.tol or TOL) * size, needed) / 20 / window.n_steps)
+        highs, ranges = window.best(min((problem.tol or TOL) * size, needed) / 4 / window.n_steps)
         targets = centred.mean + window.excess
         highs, lows = targets + highs, targets + window.earned(ranges)
         # The edges hold Jensen's bound, which falls from there on. And no OCE is above the mean.

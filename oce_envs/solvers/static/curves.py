@@ -79,11 +79,11 @@ def subdivided(curves: Curves, tol: float, chosen: Bools) -> Curves:
     return Curves(ends[curves.offsets], x[knot] + share * width[knot], y[knot] + share * rise[knot])
 
 
-def gates(ranges: Ranges, n_actions: int, shift: float, margin: float, penalty: float) -> Curves:
+def gates(ranges: Ranges, n_actions: int, margin: float, penalty: float) -> Curves:
     """For each pair, a curve that is 0 within `margin` of its ranges, and `penalty` farther off."""
     pairs = ranges.rows * n_actions + ranges.actions
     order = np.argsort(pairs, kind="stable")
-    pairs, low, high = pairs[order], ranges.lower[order] + shift, ranges.upper[order] + shift
+    pairs, low, high = pairs[order], ranges.lower[order], ranges.upper[order]
     joins = (np.diff(pairs) == 0) & (low[1:] - high[:-1] <= 5 * margin)
     low[1:][joins], high[:-1][joins] = -np.inf, np.inf
     x = np.c_[low - 2 * margin, low - margin, high + margin, high + 2 * margin]

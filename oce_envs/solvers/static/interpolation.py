@@ -27,6 +27,7 @@ from oce_envs.solvers.table import SweepPool, Table
 _PAD = 3  # Knots of the prior on each side of a window: as far as its own knots bend a cell.
 _PRIOR_KNOTS = 2**16  # Farther beyond the window, the prior is a line.
 _WORK_PER_CALL = 3e8  # So that Ctrl-C is soon heard.
+_NO_RANGES, _UNPAID = (np.zeros(1, np.int64), np.empty(0), np.empty(0, np.int64)), np.empty(0)
 _BEST, _PLAIN = -2, -1  # In place of a step's first row of ranges.
 
 
@@ -44,7 +45,9 @@ class Centred:
         self.width = float(table.reward.max(initial=0) - table.reward.min(initial=0)) * length
         """No return from any step on is farther from its state's best mean."""
         self.longest = max(int(np.diff(table.offsets).max()), mdp.starts.size)
-        self.rules, residual = planner.rules.astype(np.int64), 0.0
+        # The first keep to the actions of a given plan.
+        rules = [q.argmax(axis=1) for _, q in planner.neutral[: max(planner.n_steps, 1)]]
+        self.rules, residual = np.array(rules if planner.problem.policy else planner.rules), 0.0
         for (values, q), rule in zip(planner.neutral, self.rules, strict=False):
             both = np.stack([q.max(axis=1), q[np.arange(rule.size), rule]]) - values[:-1]
             residual = max(residual, np.abs(both[:, self.acts[:-1]]).max(initial=0))
@@ -69,6 +72,7 @@ class _Step(NamedTuple):
     centres: Floats
     later_centres: Floats
     plain: Ints
+    paid: Floats = _UNPAID
 
 
 class Window:
@@ -90,7 +94,7 @@ class Window:
         self._far = 2 * (centred.width + self.excess[-1]) + _PAD * spacing
         slip = EPSILON * (min(self._all_steps, 4 * planner.counted.length) + 32) * self._far
         self._margins = EPSILON * (2 * centred.longest + 16), slip / spacing
-        if slip > 1e-2 * spacing:
+        if not slip < 1e-2 * spacing:
             raise OutOfReach("floats cannot resolve so fine a grid")
         self._prior = functools.cache(self._tabulate)
 
@@ -143,15 +147,15 @@ class Window:
 
         The plan keeps to the mean's action unless another gains `slack`.
         """
-        none, n_states = Ranges(*_NO_RANGES), self._centred.planner.table.n_states
-        steps = ((_BEST, step) for _, step in self._steps(self.n_steps))
-        values, found = self._run(steps, 1, none, slack, False)
-        steps_of = np.repeat(np.arange(self.n_steps), [x.shape[1] for x in found[-2::-1]])
-        states, lower, actions = np.hstack(found[-2::-1])
-        rows, rules = steps_of * n_states + states.astype(np.int64), self._centred.rules
+        n_states, rules = self._centred.planner.table.n_states, self._centred.rules
+        steps = [(_BEST, step) for _, step in self._steps(self.n_steps)]
+        found, choices = self._run(steps, 1, Ranges(*_NO_RANGES), slack=slack)
+        steps_of = np.repeat(np.arange(self.n_steps), [x.shape[1] for x in choices[-2::-1]])
+        states, lower, actions = np.hstack(choices[-2::-1])
+        rows = steps_of * n_states + states.astype(np.int64)
         ranges = Ranges.of(rows, lower, actions.astype(np.int64), self.n_steps * n_states)
         plain = rules[np.minimum(np.arange(self.n_steps), len(rules) - 1)]
-        return values, ranges.completed(plain.ravel())
+        return found[0].copy(), ranges.completed(plain.ravel())
 
     def earned(self, ranges: Ranges, is_proven: bool = True) -> Floats:
         """A lower bound for the plan from `best`. Unless proven, leaving the window is free."""
@@ -163,38 +167,69 @@ class Window:
         ]
         if last != planner.counted.horizon:
             # Of all returns with one mean and range, a concave u likes the two ends the least.
-            rest = self._lotteries(n_states, n_states, 0.5, [-centred.width, centred.width])
+            ends = self._lotteries(n_states, n_states, 0.5, [-centred.width, centred.width])
             zeros, plain = np.zeros(n_states + 1), np.zeros(n_states, np.int64)
             setting = 1.0, planner.gamma**last, zeros, zeros, plain
-            steps.insert(0, (_PLAIN, _Step(rest, np.flatnonzero(centred.acts), *setting)))
-        return self._run(iter(steps), -1, ranges, 0.0, is_proven)[0]
+            steps.insert(0, (_PLAIN, _Step(ends, np.flatnonzero(centred.acts), *setting)))
+        return np.array(self._run(steps, -1, ranges, is_proven=is_proven)[0][0])
+
+    def following(
+        self,
+        side: int,
+        ranges: Ranges,
+        excess: Floats,
+        small: float,
+        paid: Floats | None,
+        is_proven: bool = True,
+    ) -> Floats:
+        """A bound for any plan, from its `all_ranges`, in each start with its own x in `excess`.
+
+        It includes the mean total of what each pair is `paid`, (S*A,), and stops at a `small` rest.
+        """
+        centred, planner = self._centred, self._centred.planner
+        n_states, length = planner.table.n_states, planner.counted.length
+        ends = (0.0, 0.0) if paid is None else (paid.min(initial=0), paid.max(initial=0))
+        last = centred.steps_until(centred.width if paid is None else np.ptp(ends) * length, small)
+        last_row, rest = ranges.offsets.size - 1 - n_states, np.zeros((n_states + 1, 4))
+        if last != planner.counted.horizon:
+            rest[centred.acts] = planner.gamma**last * length * ends[side > 0]
+            rest[centred.acts, 2] = planner.gamma**last * centred.width / self.spacing * (side < 0)
+        steps = [
+            (min(t * n_states, last_row), step._replace(paid=_UNPAID if paid is None else paid))
+            for t, step in self._steps(last)
+            if t >= 0
+        ]
+        rows, starts = (
+            self._run(steps, side, ranges, 0.0, is_proven, rest)[0],
+            planner.problem.mdp.starts,
+        )
+        found = np.array(
+            [np.interp(x, self.excess, rows[s]) for x, s in zip(excess, starts, strict=True)]
+        )
+        found[~centred.acts[starts]] = self._utility(-excess[~centred.acts[starts]])
+        terms = (min(last, 2 * length) + 4) * (centred.longest + 8) * (paid is not None)
+        return np.asarray(found + side * EPSILON * terms * centred.width)
 
     def _run(
         self,
-        steps: Iterator[tuple[int, _Step]],
+        steps: list[tuple[int, _Step]],
         side: int,
         ranges: Ranges,
-        slack: float,
-        counts_worst: bool,
+        slack: float = 0.0,
+        is_proven: bool = True,
+        rest: Floats | None = None,
     ) -> tuple[Floats, list[Floats]]:
-        """The start's knots, and each step's choices. Each step comes with its row of `ranges`."""
+        """The last knots, and the choices of each step. That comes with its row of `ranges`."""
         planner, acts = self._centred.planner, self._centred.acts
         work = planner.table.reward.size * self.excess.size
         pool = SweepPool(planner.problem.threads, work // 4)
-        n_parts = pool.size * math.ceil(work / _WORK_PER_CALL / pool.size)
+        n_parts = pool.size * math.ceil((work + 1) / _WORK_PER_CALL / pool.size)
         now, later = np.zeros((2, acts.size, 2, self.excess.size + 2 * _PAD))
-        (outer, later_outer), has_row, choices = np.zeros((2, acts.size, 3)), acts & False, []
-        fixed = (
-            *ranges,
-            self._prior(side),
-            side,
-            slack,
-            self.excess[-1],
-            counts_worst,
-            *self._margins,
-        )
-        for first_row, (table, states, gamma, discount, *centres) in steps:
-            model = *table[1:6], gamma, discount / self.spacing, *centres, first_row
+        (outer, later_outer), has_row, choices = np.zeros((2, acts.size, 4)), acts & False, []
+        later_outer += 0 if rest is None else rest
+        fixed = *ranges, self._prior(side), side, slack, self.excess[-1], is_proven, *self._margins
+        for first_row, (table, states, gamma, discount, *own) in steps:
+            model = *table[1:6], gamma, discount, discount / self.spacing, *own, first_row
             arguments: Any = *model, *fixed, has_row, later, later_outer, now, outer
             if n_parts == 1:
                 choices.append(_back_up(states, *arguments))
@@ -205,11 +240,8 @@ class Window:
                     found += pool.map(run, parts[i : i + pool.size])
                 choices.append(np.hstack(found))
             now, later, outer, later_outer, has_row = later, now, later_outer, outer, acts
-            progress.report("Planning", min(len(choices) / self._all_steps, 1.0))
-        return later[0, 0, _PAD:-_PAD].copy(), choices
-
-
-_NO_RANGES = np.zeros(1, np.int64), np.empty(0), np.empty(0, np.int64)
+            progress.report("Planning", len(choices) / len(steps))
+        return later[:, 0, _PAD:-_PAD], choices
 
 
 @compiled
@@ -279,10 +311,12 @@ def _back_up(
     probability: Floats,
     reward: Floats,
     gamma: float,
+    discount: float,
     scale: float,
     centres: Floats,
     later_centres: Floats,
     plain: Ints,
+    paid: Floats,
     first_row: int,
     rows: Ints,
     lower: Floats,
@@ -291,7 +325,7 @@ def _back_up(
     side: int,
     slack: float,
     reach: float,
-    counts_worst: bool,
+    is_proven: bool,
     share: float,
     slip: float,
     has_row: Bools,
@@ -302,8 +336,8 @@ def _back_up(
 ) -> Floats:
     """Fill `now`, and `outer`, which places the prior beyond each state's window.
 
-    That has what to add to the prior below the window and above it, and the most cells by which
-    the return may lie below the state's centre.
+    That has what to add to the prior below the window and above it, the most cells by which the
+    return may lie below the state's centre, and the outermost mean of what is `paid`.
 
     Each knot gets the outermost value of the actions in the cells beside it. They come from the
     ranges from `first_row` on, or are `_PLAIN`, or are all that there are. Then the result lists
@@ -312,9 +346,9 @@ def _back_up(
     size = now.shape[2]
     middle, top, origin = size // 2, size - 1 - _PAD, prior.shape[1] // 2 - size // 2
     q, best, score, choice = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
-    found = [0.0][:0]
+    found, jensen, one = [0.0][:0], prior[0, origin:], np.uint64(1)
     for s in states:
-        best[:], score[:], lowest = -side * np.inf, -np.inf, 0.0
+        best[:], score[:], lowest, most_paid = -side * np.inf, -np.inf, 0.0, -np.inf
         row = rows[first_row + s] if first_row >= 0 else 0
         n_turns = n_actions if first_row == _BEST else 1
         n_turns = rows[first_row + s + 1] - row if first_row >= 0 else n_turns
@@ -329,12 +363,12 @@ def _back_up(
             pair = s * n_actions + a
             if offsets[pair] == offsets[pair + 1]:
                 continue
-            own = q[begin:end]
-            own[:] = 0.0
+            own, all_paid = q[begin:end], discount * paid[pair] if paid.size else 0.0
+            own[:] = all_paid
             for k in range(offsets[pair], offsets[pair + 1]):
                 to, p = successor[k], probability[k]
                 moved = (centres[s] - reward[k] - gamma * later_centres[to]) * scale
-                beyond = later_outer[to, 2]
+                beyond, all_paid = later_outer[to, 2], all_paid + p * later_outer[to, 3]
                 lowest, shift = max(lowest, moved + beyond + slip), int(np.floor(moved))
                 left = right = end
                 if has_row[to]:
@@ -346,20 +380,22 @@ def _back_up(
                     _add(q, begin, left, prior, outside, p, moved - shift, later_outer[to, 0])
                 if right < end:
                     _add(q, right, end, prior, outside, p, moved - shift, later_outer[to, 1])
-            outermost = best[begin:end]
+            outermost, most_paid = best[begin:end], max(most_paid, side * all_paid)
             for i in range(own.size):
                 outermost[i] = side * max(side * outermost[i], side * own[i])
             for j in range(np.uint64(top if first_row == _BEST else 0)):
-                total = q[j] + q[j + np.uint64(1)] - 2 * slack * (turn > 0)
+                # What a bound has above Jensen's is no reason to choose its action.
+                total = min(q[j] + q[j + one], jensen[j] + jensen[j + one]) - 2 * slack * (turn > 0)
                 choice[j], score[j] = a if total > score[j] else choice[j], max(total, score[j])
         if first_row == _BEST:
             _level_off(best[_PAD : top + 1], reach)
-        outer[s, 2] = lowest * counts_worst
+        outer[s, 2], outer[s, 3] = lowest * (is_proven and side < 0), side * most_paid
         outside = origin + int(np.ceil(outer[s, 2]))
         for i, edge in enumerate((_PAD, top)):
             # The prior moves out to meet the edge. A step there would grow with each backup.
             excess = side * (best[edge] - _extended(prior, edge + outside))
-            outer[s, i] = side * max(excess, 0.0) * (1 + 4 * share)
+            excess = max(excess, most_paid) if is_proven else excess
+            outer[s, i] = side * (excess + 4 * share * abs(excess))
             for j in range(i * top, i * top + _PAD + 1):
                 now[s, 0, j] = best[j] = _extended(prior, j + outside) + outer[s, i]
         _finish(best, now[s], _PAD, side, share, slip)

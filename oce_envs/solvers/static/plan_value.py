@@ -1,30 +1,40 @@
-"""Static CVaR, and its blends with the mean, of a plan that has thresholds on a real budget."""
+"""The mean, or a static OCE, of a plan that has thresholds on a real budget."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
+from oce_envs import progress
 from oce_envs.arrays import EPSILON
 from oce_envs.core.memory import Ranges, Thresholds
 from oce_envs.core.plan_table import agree
+from oce_envs.solvers.nested.solutions import nested_solution
 from oce_envs.solvers.problem import Problem
 from oce_envs.solvers.refusals import OutOfReach
-from oce_envs.solvers.solution import StaticSolution, static_result
+from oce_envs.solvers.solution import (
+    ByState,
+    Solution,
+    StaticSolution,
+    nested_result,
+    static_result,
+)
 from oce_envs.solvers.static import budgets, curved, curves, distribution
+from oce_envs.solvers.static.accuracy import returns_of
+from oce_envs.solvers.static.extremes import DEFAULT_TOL
+from oce_envs.solvers.static.following import Follower
 from oce_envs.solvers.static.piecewise import Accuracy, Answer, Planner, Slopes, Solved
 from oce_envs.solvers.static.returns import Process, Rounded
 from oce_envs.solvers.static.shortfall import (
     Stage,
-    Step,
-    induction,
-    settled,
 )
+from oce_envs.solvers.unfolding import Unfolding, default_work
 
-_SHARE = 0.1  # Of a solve's work, for each target. The curves of a given plan cost more.
+_MEAN_TOL = 2e-4  # As a share of the size of the return.
+_SHARE, _MOST_TARGETS, _EPISODES = 0.6, 7, 4000  # The share is of a mean's work, for each target.
+_WIDE = 30  # A bound of so many times what is wanted is worth another method's time.
 
 
 def takes_plan(problem: Problem) -> bool:
@@ -46,9 +56,51 @@ def value_plan(problem: Problem) -> StaticSolution:
         finer = Solved.of(problem.but(policy=None, tol=accuracy.tol / 10), accuracy.effort)
         answer = answer.within(_beside_optimum(planner, policy.rule, finer))
     if answer.bound > accuracy.wanted(answer, lambda: policy):
-        answer = _by_itself(planner, policy.rule, accuracy, answer)
+        answer = _by_itself(planner, accuracy, answer)
     result = static_result(problem, policy, answer.value, answer.bound)
     return dataclasses.replace(result, notes=accuracy.check(answer, policy))
+
+
+def takes_mean(problem: Problem) -> bool:
+    return problem.risk.traits.is_mean and takes_plan(problem) and not problem.has_cycles
+
+
+def mean(problem: Problem) -> Solution:
+    """Following play forward is exact unless it is in doubt, and the best beside a threshold."""
+    if not _is_in_doubt(problem):
+        raise OutOfReach("play can be followed forward")
+    planner, mdp, policy = Planner(problem), problem.mdp, problem.policy
+    assert policy is not None
+    wanted = (problem.tol / 2 if problem.tol else _MEAN_TOL) * planner.scale
+    low, high = Follower(planner).enclose(2 * wanted)
+    needed = problem.tol * np.minimum(abs(low), abs(high)).max() if problem.tol else 10 * wanted
+    if not (high - low).max() <= 2 * needed:
+        if problem.tol:
+            raise OutOfReach("the grid is too coarse")
+        with suppress(OutOfReach):
+            other = nested_solution(problem.but(objective=problem.risk))
+            values, bounds = other.values[mdp.starts], other.state_error_bounds[mdp.starts]
+            low, high = np.maximum(low, values - bounds), np.minimum(high, values + bounds)
+    values, bound = np.full(mdp.n_states, np.nan), float((high - low).max() / 2)
+    values[mdp.starts] = (low + high) / 2
+    bounds = np.full(mdp.n_states, bound + 2 * EPSILON * np.nanmax(np.abs(values)))
+    by_state = ByState(values, np.full(mdp.available.shape, np.nan), bounds)
+    found = nested_result(problem.but(objective=problem.risk), policy, by_state)
+    if problem.is_static:
+        return static_result(problem, policy, found.start_value, found.start_error_bound)
+    return found
+
+
+def _is_in_doubt(problem: Problem) -> bool:
+    """Whether paths that weigh more than a little straddle a threshold, when they are merged."""
+    counted, weight = problem.criterion.within(problem.paying_steps), 0.0
+    steps, work = int(counted.steps_until(_MEAN_TOL)), default_work(problem)
+    with progress.listening(None):
+        for layer in Unfolding(problem, steps, math.inf, math.inf, work=work).layers():
+            weight += counted.gamma**layer.step * layer.atoms.mass[layer.doubtful].sum()
+            if weight > _MEAN_TOL:
+                return True
+    return False
 
 
 def found_again(problem: Problem) -> StaticSolution:
@@ -78,52 +130,67 @@ def _beside_optimum(planner: Planner, rule: Thresholds, best: Solved) -> Answer:
     assert problem.policy is not None
     if planner.counted.horizon or problem.policy.changing_steps or best.n_steps:
         return answer
-    stage, ranges = _stage(planner, rule, 0, slopes.gain / slopes.weight)
+    stage, ranges = _stage(planner, rule, slopes.gain / slopes.weight)
     goal, states = (optimum.high - optimum.low) / planner.counted.length, stage.table.n_states
     acts = np.diff(stage.table.offsets[:: stage.table.n_actions]) > 0
     guess = optimum.curves.take(np.append(np.where(acts, np.arange(states), states), states))
     most = 2 * (float(np.abs(guess.y).max()) + stage.size)
     margin = min(200 * EPSILON * most * (most + abs(rule.budget.target)) / goal, goal)
-    gates = curves.gates(ranges, stage.table.n_actions, 0.0, margin, most)
+    gates = curves.gates(ranges, stage.table.n_actions, margin, most)
     residual = min(stage.back_up(guess, goal / 8, 0.0, None, gates, -1).low, 0)
     target = np.array([rule.budget.target])
     height = np.interp(target, *optimum.at(problem.mdp.initial)) + residual * planner.counted.length
     return answer._replace(low=float(slopes.objective(target, height)[0]))
 
 
-def _by_itself(planner: Planner, rule: Thresholds, accuracy: Accuracy, known: Answer) -> Answer:
-    """From the distribution of its return, and then from its own curves at a few targets."""
-    problem = planner.problem
-    policy, rough = problem.policy, distribution.policy_distribution(problem.but(tol=None))
+def _by_itself(planner: Planner, accuracy: Accuracy, answer: Answer) -> Answer:
+    """From the distribution of its return, unless that is in doubt, and then at a few targets."""
+    problem, policy = planner.problem, planner.problem.policy
     assert policy is not None
-    search = _Targets(planner, rule, Slopes.of(problem.risk), rough, known)
-    answer = search.narrowed(*distribution.risk_of(rough, problem.risk))
-    goal, wanted = answer.bound, accuracy.wanted(answer, lambda: policy)
-    if not rough.between and wanted < rough.moved < 20 * wanted:
-        with suppress(OutOfReach):  # No path was in doubt, so a finer grid is the quicker way.
-            finer = problem.but(tol=0.9 * wanted / Process(problem).width)
-            rough = distribution.policy_distribution(finer)
-            answer = search.narrowed(*distribution.risk_of(rough, problem.risk))
-    # The bound stalls if play can land on a threshold.
-    while 30 * goal > answer.bound > (wanted := accuracy.wanted(answer, lambda: policy)):
-        most_work = _SHARE * accuracy.effort.within_reach(search.work * goal / wanted / _SHARE)
-        affordable = goal * search.work / most_work
-        if (goal := max(min(wanted / 1.5, goal / 2), goal / 8, affordable)) > search.goal / 1.9:
-            break
-        with suppress(OutOfReach):
-            search.run(goal, wanted, 3 * most_work)
-        answer = search.answer
+
+    def narrowed(tol: float | None) -> tuple[Answer, Rounded]:
+        rough = distribution.policy_distribution(problem.but(tol=tol))
+        return answer.within(Answer.around(*distribution.risk_of(rough, problem.risk))), rough
+
+    if not (is_in_doubt := _is_in_doubt(problem)):
+        answer, rough = narrowed(None)
+        wanted = accuracy.wanted(answer, lambda: policy)
+        if not rough.between and wanted < rough.moved < 20 * wanted:
+            with suppress(OutOfReach):  # A finer grid is then the quicker way.
+                answer = narrowed(0.9 * wanted / Process(problem).width)[0]
+    with suppress(OutOfReach):
+        answer = _Targets(planner).narrow(answer, lambda x: accuracy.wanted(x, lambda: policy))
+    # Beside a threshold, only following play forward tells the two sides apart.
+    if is_in_doubt and not answer.bound <= _WIDE * accuracy.wanted(answer, lambda: policy):
+        answer = narrowed(None)[0]
     return answer
 
 
-def _stage(planner: Planner, rule: Thresholds, step: int, weight: float) -> tuple[Stage, Ranges]:
-    """The backup over the actions that a plan has at this step, and their ranges."""
-    table, policy, none = planner.table, planner.problem.policy, np.empty(0, np.int64)
+def takes_curved(problem: Problem) -> bool:
+    return takes_plan(problem) and curved.takes(problem) and not problem.has_cycles
+
+
+def value_curved(problem: Problem) -> StaticSolution:
+    """Any other OCE, if the distribution of the return is in doubt. `tol` is as for that."""
+    if not _is_in_doubt(problem):
+        raise OutOfReach("play can be followed forward")
+    planner, needed = Planner(problem), (problem.tol or DEFAULT_TOL) * Process(problem).width
+    wanted = min(needed, (problem.tol or _MEAN_TOL) * planner.scale)
+    answer = _Targets(planner).narrow(Answer(math.nan, -math.inf, math.inf), lambda _: wanted)
+    if not answer.bound <= needed:
+        if problem.tol:
+            raise OutOfReach("the grid is too coarse")
+        other = distribution.measure(problem)
+        answer = answer.within(Answer.around(other.start_value, other.error_bound))
+    assert problem.policy is not None
+    return static_result(problem, problem.policy, answer.value, answer.bound)
+
+
+def _stage(planner: Planner, rule: Thresholds, weight: float) -> tuple[Stage, Ranges]:
+    """The backup over the actions of a plan that never changes, and their ranges."""
+    table, policy = planner.table, planner.problem.policy
     assert policy is not None
-    ranges = Ranges.of(none, np.empty(0), none, table.n_states)
-    if step < rule.budget.n_steps:
-        ranges = rule.at(step)
-    ranges = ranges.completed(policy.at(step).actions[0, :, 0])
+    ranges = rule.at(0).completed(policy.at(0).actions[0, :, 0])
     used, order = np.zeros((2, table.n_states, table.n_actions))
     used[ranges.rows, ranges.actions] = 1
     table = table.only(used.ravel() > 0)
@@ -134,54 +201,57 @@ def _stage(planner: Planner, rule: Thresholds, step: int, weight: float) -> tupl
 class _Targets:
     """The objective is concave in the target, so bounds at a few enclose its greatest value."""
 
-    def __init__(
-        self, planner: Planner, rule: Thresholds, slopes: Slopes, rough: Rounded, known: Answer
-    ) -> None:
-        self._planner, self._rule, self._slopes = planner, rule, slopes
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._follower, risk = planner, Follower(planner), planner.problem.risk
         self._known: dict[float, tuple[float, float]] = {}
-        x, below = rough.values, np.cumsum(rough.probs)
-        shortfall = np.append(0, np.cumsum(below[:-1] * np.diff(x)))
-        self._estimate = x, (1 - slopes.gain) * x - slopes.weight * shortfall
-        self.answer = known._replace(target=float(x[self._estimate[1].argmax()]))
-        """Its target is where the estimate is the greatest."""
-        self.goal, self.work = math.inf, 0.0
-        """Of the latest target."""
+        rewards, length = planner.table.reward, planner.counted.length
+        self._extent = rewards.min(initial=0) * length, rewards.max(initial=0) * length
+        """The best target lies between the least and the greatest return."""
+        width = self._extent[1] - self._extent[0]
+        with np.errstate(all="ignore"):
+            steepest = np.diff(risk.utility(np.array([-2.0, -1.0]) * width))[0] / width
+        self._slopes = Slopes(*(risk.traits.slopes or (0.0, 2 * steepest)))
 
-    def narrowed(self, value: float, bound: float) -> Answer:
-        self.answer = self.answer.within(Answer.around(value, bound))
-        return self.answer
-
-    def run(self, goal: float, wanted: float, most_work: float) -> None:
-        """Try targets from the centre out, until the bound is as wanted or more do not help."""
-        self.goal, centre = goal, self.answer.target
-        x, estimate = self._estimate
-        good = np.flatnonzero(estimate >= estimate.max() - 2 * goal)
-        fall = np.maximum(estimate.max() - estimate, 0)
-        before, after = slice(max(good[0] - 1, 0), good[0] + 1), slice(good[-1], good[-1] + 2)
-        left = np.interp(2 * goal, fall[before][::-1], x[before][::-1])
-        right = np.interp(2 * goal, fall[after], x[after])
-        targets = [
-            centre,
-            min(left, centre - 2 * goal),
-            max(right, centre + goal / self._slopes.loss),
-        ]
-        for turn in range(6):
-            self._try(float(targets[turn]), most_work)
-            found = Answer(centre, max(low for low, _ in self._known.values()), self.answer.high)
-            if turn >= 2:
+    def narrow(self, answer: Answer, wanted: Callable[[Answer], float]) -> Answer:
+        """Try targets from the centre out, until the bound is as `wanted` or more do not help."""
+        problem, policy = self._planner.problem, self._planner.problem.policy
+        assert policy is not None
+        if answer.bound <= wanted(answer):
+            return answer
+        sample = returns_of(problem, policy, _EPISODES, 1e-3)
+        x = np.unique(sample[np.linspace(0, sample.size - 1, 300).astype(int)])
+        with np.errstate(all="ignore"):
+            estimate = x + problem.risk.utility(sample - x[:, None]).mean(axis=1)
+        best = int(estimate.argmax())
+        goal = width = wanted(answer.within(Answer.around(estimate[best], 0.0)))
+        targets, fall = [x[best]], estimate[best] - estimate
+        for turn in range(_MOST_TARGETS):
+            low, high = self._try(float(np.clip(targets[turn], *self._extent)), width)
+            found = Answer(math.nan, low, math.inf)
+            if not turn:
+                goal = max(goal, (high - low) / 2)
+                left = np.interp(2 * goal, fall[best::-1], x[best::-1])
+                right = np.interp(2 * goal, fall[best:], x[best:])
+                least = goal / min(self._slopes.loss, 1e3)
+                targets += [min(left, x[best] - 2 * goal), max(right, x[best] + least)]
+            elif turn >= 2 and len(self._known) > 1:
                 found, target = self._answer()
                 targets.append(target)
-            bound = self.narrowed(found.value, found.bound).bound
-            if bound <= (max(wanted, 2 * goal) if turn >= 2 else wanted):
-                return
+            answer = answer.within(found)
+            enough = max(wanted(answer), 2 * goal * (turn >= 2 and not problem.tol))
+            if answer.bound <= enough or turn + 1 == len(targets):
+                break
+        return answer
 
-    def _try(self, target: float, most_work: float) -> None:
-        slopes, self.work = self._slopes, 4 * most_work
-        setting = self._planner, self._rule, target, slopes.gain / slopes.weight
-        *heights, self.work = enclose(*setting, self.goal / slopes.weight, most_work)
-        low, high = slopes.objective(np.array([target]), np.array(heights))
-        before = self._known.get(target, (-math.inf, math.inf))
-        self._known[target] = max(low, before[0]), min(high, before[1])
+    def _try(self, target: float, width: float) -> tuple[float, float]:
+        problem, lead = self._planner.problem, self._follower.budget - target
+        ends = self._follower.enclose(width, lambda t: problem.risk.utility(t + lead), _SHARE)
+        low, high = target + ends @ problem.mdp.initial[problem.mdp.starts]
+        if not math.isfinite(high - low):
+            raise OutOfReach("the utility overflows")
+        rounding = 4 * EPSILON * (abs(target) + abs(lead))
+        self._known[target] = low - rounding, high + rounding
+        return self._known[target]
 
     def _answer(self) -> tuple[Answer, float]:
         """And the target to try next, which is where the bound is the greatest."""
@@ -197,7 +267,7 @@ class _Targets:
         best, width = int(low.argmax()), max(x[-1] - x[0], self._planner.least_scale)
         if left[0] < 0 or right[-1] > 0:
             beyond = x[0] - width if left[0] < 0 else x[-1] + width
-            least, most = self._extent()
+            least, most = self._extent
             outside = left[0] * min(least - x[0], 0), right[-1] * max(most - x[-1], 0)
             outer = max(high[0] + max(outside[0], 0), high[-1] + max(outside[1], 0))
         else:
@@ -207,52 +277,8 @@ class _Targets:
         along = np.stack([0 * rises[1:], np.clip(np.nan_to_num(meet), 0, rises[1:]), rises[1:]])
         lines = high[:-1] + right[:-1] * along, high[1:] + left[1:] * (along - rises[1:])
         tops = np.minimum(*lines)
+        tops[1] = lines[0][1]  # Where they meet, the other may be too steep to read.
         k, i = np.unravel_index(tops.argmax(), tops.shape)
         inside = x[i] + np.clip(along[k, i], 0.2 * rises[i + 1], 0.8 * rises[i + 1])
         answer = Answer(float(x[best]), low[best], max(tops.max(), outer, high.max()))
         return answer, float(beyond if outer > tops.max() else inside)
-
-    def _extent(self) -> tuple[float, float]:
-        """The best target lies between the least and the greatest return."""
-        rewards, length = self._planner.table.reward, self._planner.counted.length
-        return rewards.min(initial=0) * length, rewards.max(initial=0) * length
-
-
-def enclose(
-    planner: Planner, rule: Thresholds, target: float, weight: float, goal: float, most_work: float
-) -> tuple[float, float, float]:
-    """Bounds on a plan's U + b+ at this target, about `goal` apart, and the work that they took.
-
-    U jumps at the plan's thresholds. So near each of them the runs take the best, and the worst, of
-    the actions on its two sides, which keeps their curves continuous.
-    """
-    problem, gamma, table = planner.problem, planner.gamma, planner.table
-    assert problem.policy is not None
-    policy, n_states = problem.policy, table.n_states
-    most = (1 + weight) * table.largest_reward * planner.counted.length
-    n_steps = int(planner.counted.steps_until(min(goal / 20 / (most or 1.0), 0.5)))
-    rest = most * (n_steps != planner.counted.horizon)
-    # A narrower margin would make the curves so steep that rounding took a share of the goal.
-    margin = min(200 * n_steps * EPSILON * most * (most + abs(target)) / goal, goal)
-    everywhere = np.arange(n_states)
-    stage_of = functools.lru_cache(maxsize=1)(lambda step: _stage(planner, rule, step, weight))
-
-    def steps(side: int) -> Iterator[Step]:
-        for step in reversed(range(n_steps)):
-            stage, ranges = stage_of(min(step, policy.changing_steps))
-            shift = target - rule.budget.target
-            place = shift / gamma**step, (margin + 8 * EPSILON * abs(shift)) / gamma**step
-            bonus = curves.gates(ranges, table.n_actions, *place, -2 * side * most)
-            states = planner.reached[step] if step < len(planner.reached) else everywhere
-            yield Step(stage, states, bonus)
-
-    found, work = [], 0.0
-    for side in (-1, 1):
-        last = settled(np.zeros(n_states + 1), -rest, rest)
-        run = induction(steps(side), n_steps, last, 0.7 * goal, most_work / 2, side)
-        if run is None:
-            raise OutOfReach("this plan's curves take too much work")
-        height = float(np.interp(target, *run.at(problem.mdp.initial)))
-        found.append(height + (run.high if side > 0 else run.low))
-        work += run.work
-    return found[0], found[1], work

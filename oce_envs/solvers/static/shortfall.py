@@ -222,7 +222,6 @@ class Step(NamedTuple):
 
     stage: Stage
     states: Ints
-    bonus: Curves | None = None
 
 
 def induction(
@@ -231,20 +230,19 @@ def induction(
     last: Tradeoff,
     allowed: float,
     most_work: float,
-    side: int = 1,
 ) -> Tradeoff | None:
     """Go back through `steps`, the last first, and add about `allowed` to the range of `last`.
 
     The result is None if that takes more than `most_work`.
     """
     found, plans, total = last, [], 0.0
-    for done, (stage, states, bonus) in enumerate(steps):
+    for done, (stage, states) in enumerate(steps):
         gamma, step = stage.gamma, n_steps - 1 - done
         # These shares give the fewest knots in all.
         total = total or float((gamma ** (np.arange(n_steps) / 3)).sum())
         tol = max(allowed, 1e-300) / total / 2.5 / max(gamma ** (2 * step / 3), 1e-100)
-        handicap = 0.0 if bonus is not None else max(tol / 4, found.rounding / (done + 1))
-        now = stage.back_up(found.curves, tol, handicap, states, bonus, side)
+        handicap = max(tol / 4, found.rounding / (done + 1))
+        now = stage.back_up(found.curves, tol, handicap, states)
         plans.append(now.ranges)
         found = now._replace(
             low=now.low + gamma * found.low,
