@@ -1,5 +1,7 @@
 """Other solvers. Each function builds a peer's model, and returns the call that solves it."""
 
+import functools
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -13,51 +15,57 @@ ERROR = 1e-6
 Solver = Callable[[], Floats]
 
 
-def _without_endings(mdp: MDP) -> tuple[Ints, Any, Floats]:
-    """The available pairs, their sparse rows and their mean rewards.
+def _as_rows(mdp: MDP) -> tuple[Any, Floats, Ints, Ints]:
+    """Sparse rows, their mean rewards, and their states and actions. Outcomes that differ only in
+    their reward are merged. The end is one more state, and one with no action absorbs."""
+    ends = mdp.terminated & ~mdp.idle[mdp.next_state]
+    size, pairs = mdp.n_states + bool(ends.any()), np.flatnonzero(mdp.available)
+    arrays = mdp.probability, np.where(ends, mdp.n_states, mdp.next_state), mdp.offsets
+    rows = sparse.csr_matrix(arrays, (mdp.sizes.size, size))[pairs]
+    reward = np.bincount(mdp.outcome_pairs(), mdp.probability * mdp.reward, mdp.sizes.size)[pairs]
+    idle = np.setdiff1d(np.arange(size), pairs // mdp.n_actions)
+    rows = sparse.vstack([rows, sparse.eye(size, format="csr")[idle]], format="csr")
+    rows.sum_duplicates()
+    states, actions = np.divmod(np.append(pairs, idle * mdp.n_actions), mdp.n_actions)
+    return rows, np.append(reward, 0.0 * idle), states, actions
 
-    In these models, an ending leads to a state that pays nothing. One with no action absorbs.
-    """
-    assert not (mdp.terminated & ~mdp.idle[mdp.next_state]).any()
-    shape = mdp.sizes.size, mdp.n_states
-    rows = sparse.csr_matrix((mdp.probability, mdp.next_state, mdp.offsets), shape, copy=True)
-    reward = np.bincount(mdp.outcome_pairs(), mdp.probability * mdp.reward, shape[0])
-    idle = np.flatnonzero(~mdp.available)
-    if idle.size:
-        rows = rows + sparse.csr_matrix((np.ones(idle.size), (idle, idle // mdp.n_actions)), shape)
-    return np.arange(shape[0]), rows, reward.astype(np.float64)
 
+def quantecon(mdp: MDP, gamma: float, methods: list[str], horizon: int | None = None) -> Solver:
+    """By the quickest of these methods or, with a horizon, by backward induction."""
+    from quantecon.markov import DiscreteDP, backward_induction
 
-def quantecon(mdp: MDP, gamma: float, method: str) -> Solver:
-    from quantecon.markov import DiscreteDP
+    rows, reward, states, actions = _as_rows(mdp)
+    problem = DiscreteDP(reward, rows, gamma, states, actions)
+    if horizon:
+        return lambda: backward_induction(problem, horizon)[0][0, : mdp.n_states]
 
-    pairs, rows, reward = _without_endings(mdp)
-    problem = DiscreteDP(reward, rows, gamma, *np.divmod(pairs, mdp.n_actions))
-    # Its values are within epsilon/2.
-    return lambda: (
-        problem.solve(method, epsilon=2 * ERROR, max_iter=1000 if method == "pi" else 10**7).v
+    def run(method: str) -> Any:
+        most = 200 if method == "pi" else 10**7  # Its policy iteration can cycle among ties.
+        return problem.solve(method, epsilon=2 * ERROR, max_iter=most).v[: mdp.n_states]
+
+    solvers = [functools.partial(run, method) for method in methods]
+    return min(
+        solvers, key=lambda x: len(solvers) > 1 and min(timeit.repeat(x, number=1, repeat=2))
     )
 
 
 def mdpsolver(mdp: MDP, gamma: float) -> Solver:
-    """It starts from its last answer, so only the first call counts."""
+    """It would start from its last answer, so each call has a model of its own."""
     import mdpsolver
 
-    _, rows, reward = _without_endings(mdp)
+    rows, reward, _, _ = _as_rows(mdp)
 
     def nested(column: Any) -> list[Any]:
         flat = [part.tolist() for part in np.split(column, rows.indptr[1:-1])]
         return [flat[i : i + mdp.n_actions] for i in range(0, len(flat), mdp.n_actions)]
 
-    problem = mdpsolver.model()
-    problem.mdp(
-        discount=gamma,
-        rewards=reward.reshape(mdp.available.shape).tolist(),
-        tranMatProbs=nested(rows.data),
-        tranMatColumns=nested(rows.indices),
-    )
+    lists = {"tranMatProbs": nested(rows.data), "tranMatColumns": nested(rows.indices)}
+    problems = [mdpsolver.model() for _ in range(12)]
+    for problem in problems:
+        problem.mdp(gamma, reward.reshape(mdp.available.shape).tolist(), **lists)
 
     def run() -> Floats:
+        problem = problems.pop()
         problem.solve(tolerance=ERROR, parallel=False)
         return np.array(problem.getValueVector())
 
@@ -131,7 +139,7 @@ def storm_shortest_path(mdp: MDP, tau: float | None) -> Callable[[], float]:
     model = models.SparseMdp[float](models.SparseModelComponents[float](*parts))
     text = 'Rmin=? [F "goal"]'
     if tau is not None:
-        text = f'quantile(A, Pmax>={1 - tau} [F{{"cost"}}<=A "goal"])'
+        text = f'quantile(A, Pmax>{1 - tau} [F{{"cost"}}<=A "goal"])'
     formula = stormpy.parse_properties(text)[0]
     return lambda: -stormpy.model_checking(model, formula, only_initial_states=True).get_value(0)
 
@@ -145,24 +153,3 @@ def _labels(last: int, name: str) -> Any:
         labels.add_label(label)
         labels.add_label_to_state(label, state)
     return labels
-
-
-def numpy_iteration(mdp: MDP, tau: float, gamma: float) -> Solver:
-    """Vectorised value iteration with our stopping rule, for rows of one length."""
-    shape = mdp.n_states, mdp.n_actions, -1
-    successors, probs = mdp.next_state.reshape(shape), mdp.probability.reshape(shape)
-    reward, reach = mdp.reward.reshape(shape)[..., 0], gamma / (1 - gamma)
-
-    def run() -> Floats:
-        values = np.zeros(mdp.n_states)
-        while True:
-            x = values[successors]
-            order = x.argsort(axis=2)
-            mass = np.minimum(np.take_along_axis(probs, order, 2).cumsum(axis=2), tau)
-            tail = np.diff(mass, axis=2, prepend=0) * np.take_along_axis(x, order, 2)
-            improved: Floats = (reward + gamma * tail.sum(axis=2) / tau).max(axis=1)
-            change, values = improved - values, improved
-            if reach * np.ptp(change) / 2 <= ERROR:
-                return values + reach * float(change.max() + change.min()) / 2
-
-    return run

@@ -1,55 +1,45 @@
-"""Steps a second, beside Gymnasium's FrozenLake."""
+"""Steps of the environments, beside Gymnasium's FrozenLake."""
 
-import functools
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.timing import best_time, show
+from benchmarks.timing import Call, Job, Pair, job, table
 from oce_envs import make_vec
 
+_ACTIONS = np.random.default_rng(0).integers(2, size=(20, 1024))
 
-def _single_rate(env: gym.Env[Any, Any]) -> float:
-    actions = np.random.default_rng(0).integers(2, size=5000).tolist()
+
+def _singly(env: gym.Env[Any, Any]) -> Call:
+    actions = _ACTIONS.ravel().tolist()
     env.reset(seed=0)
 
     def play() -> None:
         for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
+            if any(env.step(action)[2:4]):
                 env.reset()
 
-    return len(actions) / best_time(play)[0]
+    return play
 
 
-def _batch_rate(envs: gym.vector.VectorEnv[Any, Any, Any], steps: int) -> float:
-    actions = np.random.default_rng(0).integers(2, size=(steps, envs.num_envs))
+def _in_batches(envs: gym.vector.VectorEnv[Any, Any, Any]) -> Call:
     envs.reset(seed=0)
-
-    def play() -> None:
-        for row in actions:
-            envs.step(row)
-
-    return actions.size / best_time(play)[0]
+    return lambda: [envs.step(row) for row in _ACTIONS]
 
 
-def run(quick: bool) -> None:
-    names = "FrozenLake-v1", "OCE-Cliff-v0", "OCE-Inventory-v0", "OCE-HardValue-v0"
-    singles = [_single_rate(gym.make(name)) for name in names]
-    peer = _batch_rate(gym.make_vec(names[0], 1024, vectorization_mode="sync"), 20)
-    rows: list[tuple[Any, ...]] = [("FrozenLake-v1, synchronous", "", "", peer, 1.0)]
-    for name, single in zip(names, singles, strict=True):
-        batch = _batch_rate(make_vec(name, 1024), 1024)
-        rows.append((name, single, single / singles[0], batch, round(batch / peer)))
-    show("Steps a second", ("environment", "gym.make", "ratio", "1,024 copies", "ratio"), rows)
+@table
+def stepping() -> Iterator[Job]:
+    """20,480 steps, against Gymnasium's own FrozenLake, alone or as a synchronous vector."""
 
-    rows = []
-    for length in (10, 100, 1000):
-        env: Any = gym.make("OCE-Garnet-v0", n_states=1000, n_actions=1, n_successors=length)
-        states = np.zeros(10_000, int)
-        batch = best_time(functools.partial(env.sample, states, 0))[0] / states.size
-        rows.append(
-            (length, 1e9 * batch, round(1e9 * best_time(functools.partial(env.sample, 0, 0))[0]))
-        )
-    show("Nanoseconds a draw", ("row length", "in an array", "singly"), rows)
+    def single(name: str) -> Pair:
+        return _singly(gym.make(name)), _singly(gym.make("FrozenLake-v1"))
+
+    def batch(name: str) -> Pair:
+        peer = gym.make_vec("FrozenLake-v1", 1024, vectorization_mode="sync")
+        return _in_batches(make_vec(name, 1024)), _in_batches(peer)
+
+    for name in ("OCE-Cliff-v0", "OCE-Inventory-v0", "OCE-HardValue-v0"):
+        yield job("`gym.make`", name, single, name, aim=1)
+        yield job("`make_vec`, 1,024 copies", name, batch, name, aim=0.5)

@@ -1,41 +1,121 @@
-"""Clocks and memory gauges."""
+"""Races each job against its peer or floor, and prints the ratios as Markdown."""
 
-import multiprocessing
+import functools
+import inspect
+import re
+import resource
+import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any, TypeVar
+import tracemalloc
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from oce_lab.text import format_table
+import numpy as np
 
-Result = TypeVar("Result")
-
-
-def timed(work: Callable[[], Result]) -> tuple[float, Result]:
-    began = time.perf_counter()
-    result = work()
-    return time.perf_counter() - began, result
+Call = Callable[[], Any]
+Pair = tuple[Call, Call]
+"""Our call, and the one that it is set beside."""
 
 
-def best_time(work: Callable[[], Result], budget: float = 1.0) -> tuple[float, Result]:
-    """The least time of as many runs as start within `budget` seconds."""
-    runs = [timed(work)]
-    while sum(seconds for seconds, _ in runs) < budget and len(runs) < 200:
-        runs.append((timed(work)[0], runs[0][1]))
-    return min(seconds for seconds, _ in runs), runs[0][1]
+class Job(NamedTuple):
+    row: str
+    column: str
+    prepare: Callable[[], Pair]
+    aim: float = 3
+    """The greatest ratio that is no loss."""
+    is_large: bool = False
+    is_same: bool = False
+    """Whether both calls return the same values. If they then disagree, the benchmark ends."""
 
 
-def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
+Table = Callable[[], Iterator[Job]]
+TABLES: list[Table] = []
 
 
-def peak_bytes() -> int:
-    """This process's greatest resident memory, on Linux."""
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+def table(jobs: Table) -> Table:
+    """Register a table. Its docstring says what the ratios are."""
+    TABLES.append(jobs)
+    return jobs
 
 
-def show(title: str, header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
-    rounded = [[f"{x:.3g}" if isinstance(x, float) else x for x in row] for row in rows]
-    print(f"{title}\n{format_table(header, rounded)}\n", flush=True)
+def job(row: str, column: str, prepare: Callable[..., Pair], *arguments: Any, **more: Any) -> Job:
+    return Job(row, column, functools.partial(prepare, *arguments), **more)
+
+
+def _clock() -> float:
+    """Processor time, with that of child processes, so that other work counts less."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def _best(call: Call, budget: float) -> tuple[float, Any]:
+    times: list[float] = []
+    while sum(times) <= budget:
+        began = _clock()
+        result = call()
+        times.append(_clock() - began)
+    return min(times), result
+
+
+_slow: dict[Call, tuple[float, Any]] = {}
+
+
+def _race(entry: Job, ours: Call, beside: Call) -> tuple[float, float]:
+    """The best times, from turns. A first call may compile, so only a very slow one is final."""
+    mine: list[tuple[float, Any]] = []
+    theirs, began = [], _clock()
+    while len(mine) < 2 or _clock() - began < 0.4:
+        mine.append(_best(ours, 0.02))
+        theirs.append(_slow.get(beside) or _best(beside, 0.02))
+        if _clock() - began > 10:
+            break
+    best = min(theirs, key=lambda run: run[0])
+    _slow.clear()
+    _slow.update({beside: best} if best[0] > 0.5 else {})
+    if entry.is_same and not np.allclose(mine[0][1], best[1], rtol=2e-6, atol=2e-6):
+        raise SystemExit(f"{entry.row}, {entry.column}: the peer's answer is not ours")
+    return min(run[0] for run in mine), best[0]
+
+
+def _peak(call: Call) -> str:
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f", {_short(peak / 1e6)} MB"
+
+
+def _short(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:#.2g}"
+
+
+def _print(title: str, header: list[str], rows: list[list[str]]) -> None:
+    lines = (f"| {' | '.join(row)} |" for row in rows)
+    print(f"{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", *lines, "", sep="\n")
+    sys.stdout.flush()
+
+
+def run(pattern: str, quick: bool, memory: bool) -> None:
+    """Each table, with its losses in bold, and then every job from the worst ratio to the best."""
+    ranked = []
+    for jobs in TABLES:
+        cells: dict[str, dict[str, str]] = {}
+        for entry in jobs():
+            name = f"{jobs.__name__}: {entry.row}, {entry.column}"
+            if (quick and entry.is_large) or not re.search(pattern, name):
+                continue
+            try:
+                pair = entry.prepare()
+                ours, theirs = _race(entry, *pair)
+            except (ModuleNotFoundError, FileNotFoundError, ValueError) as error:
+                print(f"Left out {name}: {error}", file=sys.stderr)
+                continue
+            ratio, cost = ours / theirs, f"{_short(1e3 * ours)} ms"
+            cost += _peak(pair[0]) if memory else ""
+            shown = f"**{_short(ratio)}**" if ratio > entry.aim else _short(ratio)
+            cells.setdefault(entry.row, {})[entry.column] = f"{shown} ({cost})"
+            ranked.append((ratio, [shown, name, cost, f"{_short(1e3 * theirs)} ms"]))
+        if columns := list(dict.fromkeys(name for row in cells.values() for name in row)):
+            rows = [[name, *(row.get(c, "") for c in columns)] for name, row in cells.items()]
+            _print(inspect.getdoc(jobs) or "", ["", *columns], rows)
+    rows = [row for _, row in sorted(ranked, reverse=True)]
+    _print("From the worst ratio to the best.", ["Ratio", "Job", "Ours", "Beside"], rows)
