@@ -69,7 +69,8 @@ class Wang(Distortion):
         from scipy.special import ndtr, ndtri
 
         z = np.copysign(ndtri(np.minimum(below, above)), below - above) + self.eta
-        return ndtr(z), ndtr(-z)
+        tail = ndtr(-np.abs(z))
+        return np.where(z < 0, tail, 1 - tail), np.where(z < 0, 1 - tail, tail)
 
 
 @dataclass(frozen=True, init=False)

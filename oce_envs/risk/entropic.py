@@ -8,7 +8,7 @@ import numpy as np
 
 from oce_envs.arrays import Floats, Ints
 from oce_envs.checks import check_number
-from oce_envs.jit import compiled, summing
+from oce_envs.jit import compiled
 from oce_envs.risk.base import Risk, Rows, Traits
 
 _ROUNDER = 1.5 * 2.0**52
@@ -62,7 +62,8 @@ class Entropic(Risk):
         terms, excesses = np.empty((2, values.size))
         _exponents(offsets, values, probs, self.beta, risks, small, terms)
         exponentiate(terms, excesses)
-        _entropic(offsets, probs, terms, excesses, small, risks, weights, self.beta)
+        means = _entropic(offsets, probs, terms, excesses, small, risks, weights, self.beta)
+        risks -= np.log(means, out=means) / self.beta
 
 
 @compiled
@@ -105,7 +106,7 @@ def exponentiate(terms: Floats, excesses: Floats) -> None:
         terms[k], excesses[k] = scale * excess + scale, scale * excess + (scale - 1)
 
 
-@summing
+@compiled
 def _entropic(
     offsets: Ints,
     p: Floats,
@@ -115,16 +116,20 @@ def _entropic(
     risks: Floats,
     weights: Floats,
     beta: float,
-) -> None:
-    """`risks` comes in holding the origins."""
+) -> Floats:
+    """Each row's mean of `terms`. The digits that it loses near 1 go to its origin, in `risks`."""
+    means = np.empty(risks.size)
     for row in range(offsets.size - 1):
         start, stop = offsets[row], offsets[row + 1]
         total = excess = 0.0
         for k in range(start, stop):
             total += p[k] * terms[k]
             excess += p[k] * excesses[k]
-        near_one = small[row] and total > 0.5
-        risks[row] -= (math.log1p(excess) if near_one else math.log(total)) / beta
+        means[row] = total if start < stop else 1.0
+        if small[row] and total > 0.5:
+            means[row] = 1 + excess
+            risks[row] -= (excess - (means[row] - 1)) / means[row] / beta
         if weights.size:
             for k in range(start, stop):
                 weights[k] = p[k] * terms[k] / total
+    return means

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oce_envs.arrays import Floats, Ints
+from oce_envs.arrays import EPSILON, Floats, Ints, read_only
+from oce_envs.jit import compiled
 
 Utility = Callable[[Floats], Floats]
 
@@ -27,33 +28,85 @@ def maximise(
     f is concave and peaks between the least and the greatest outcome, so golden-section search
     applies. Its slope is at most 1, so the bracket's left end is within the bracket's length of
     the maximum. A comparison that rounding turns round discards, by concavity, nothing more than
-    a few rounding errors above the best point, which is always kept.
+    a few rounding errors above the best point, which is always kept. For the same reason, a row is
+    done once both ends of its bracket are within rounding of the best point.
     """
-    sizes = np.diff(starts, append=values.size)
-    low = np.minimum.reduceat(np.where(probs > 0, values, np.inf), starts)
-    high = np.maximum.reduceat(np.where(probs > 0, values, -np.inf), starts)
-
-    def objective(eta: Floats) -> Floats:
-        with np.errstate(all="ignore"):
-            gains = np.where(probs > 0, probs * utility(values - np.repeat(eta, sizes)), 0.0)
-        total: Floats = eta + np.add.reduceat(gains, starts)
-        if not (total < np.inf).all():
+    offsets, values = np.append(starts, values.size).astype(np.uint32), read_only(values)
+    rows, shifted = (offsets, values, read_only(probs)), np.empty(values.size)
+    points, heights = np.empty(
+        (2, starts.size, 4)
+    )  # Of the left end, the best, the right, a trial.
+    todo, gains = np.arange(starts.size, dtype=np.uint32), np.empty(values.size)
+    for step in range(_STEPS + 5):
+        count, size = _narrow(step, todo, *rows, points, heights, gains, shifted)
+        if count < 0:
             raise ValueError("the utility returned NaN or +inf")
-        return total
+        if not count:
+            break
+        with np.errstate(all="ignore"):
+            todo, gains[:size] = todo[:count], utility(shifted[:size])
+    is_edge = heights[:, 0] > heights[:, 1]
+    return np.where(is_edge, points[:, 0], points[:, 1]), np.maximum(heights[:, 0], heights[:, 1])
 
-    eta = high - _GOLDEN * (high - low)
-    best = objective(eta)
-    for _ in range(_STEPS):
-        rightward = high - eta > eta - low
-        trial = np.where(rightward, low + _GOLDEN * (high - low), high - _GOLDEN * (high - low))
-        value = objective(trial)
-        # On a tie keep the left point: only there can f be finite if both are -inf.
-        better = np.where(trial > eta, value > best, value >= best)
-        loser = np.where(better, eta, trial)
-        eta, best = np.where(better, trial, eta), np.where(better, value, best)
-        low, high = np.where(loser < eta, loser, low), np.where(loser > eta, loser, high)
-    edge = objective(low)
-    return np.where(edge > best, low, eta), np.maximum(edge, best)
+
+@compiled
+def _narrow(
+    step: int,
+    todo: Ints,
+    offsets: Ints,
+    x: Floats,
+    p: Floats,
+    points: Floats,
+    heights: Floats,
+    gains: Floats,
+    shifted: Floats,
+) -> tuple[int, int]:
+    """Take in the utilities at each row's trial, and put X less the next trial in `shifted`.
+
+    Move the rows that go on to the front. Return their number, or -1, and that of their outcomes.
+    """
+    count, read, free = 0, np.uint64(0), np.uint64(0)
+    for row in todo:
+        outcomes, at, height = range(offsets[row], offsets[row + 1]), points[row], heights[row]
+        if step == 0:
+            at[0], at[2] = np.inf, -np.inf
+            for k in outcomes:
+                at[0], at[2] = (min(at[0], x[k]), max(at[2], x[k])) if p[k] > 0 else (at[0], at[2])
+            at[1] = at[2] - _GOLDEN * (at[2] - at[0])
+        else:
+            total = 0.0
+            for k in outcomes:
+                total += p[k] * gains[read] if p[k] > 0 else 0.0
+                read += np.uint64(1)
+            trial, total = at[3], at[3] + total
+            if not total < np.inf:
+                return -1, 0
+            if step <= 3:
+                height[step - 1] = total
+            else:
+                # On a tie keep the left point: only there can f be finite if both are -inf.
+                if total > height[1] or (total == height[1] and trial <= at[1]):
+                    at[1], height[1], trial, total = trial, total, at[1], height[1]
+                if trial != at[1]:
+                    end = 2 * (trial > at[1])
+                    at[end], height[end] = trial, total
+        low, eta, high = at[0], at[1], at[2]
+        if step < 3:
+            at[3] = at[step]
+        elif abs(height[1] - height[0]) + abs(height[1] - height[2]) <= EPSILON * max(-low, high):
+            continue
+        else:
+            at[3] = (
+                low + _GOLDEN * (high - low)
+                if high - eta > eta - low
+                else high - _GOLDEN * (high - low)
+            )
+        for k in outcomes:
+            shifted[free] = x[k] - at[3]
+            free += np.uint64(1)
+        todo[count] = row
+        count += 1
+    return count, int(np.int64(free))
 
 
 def fill_rows(

@@ -9,7 +9,7 @@ import numpy as np
 from oce_envs.arrays import TINY, Bools, Floats, Ints, concatenate_ranges, read_only
 from oce_envs.checks import check_count
 from oce_envs.core.mdp import MDP
-from oce_envs.jit import load_numba
+from oce_envs.jit import compiled, load_numba
 
 
 class Table(NamedTuple):
@@ -50,6 +50,15 @@ class Table(NamedTuple):
     def outcomes_of(self, pairs: Ints) -> tuple[Ints, Ints]:
         """The offsets of these rows once they lie side by side, and the outcomes in them."""
         return concatenate_ranges(self.offsets[pairs], self.offsets[pairs + 1])
+
+    def rows_of(self, pairs: Ints, paid: bool = True) -> tuple[Ints, Ints, Floats, Floats]:
+        """A copy of these rows: offsets, successors, probabilities and, if `paid`, rewards."""
+        starts, offsets = self.offsets.view(np.uint32), np.zeros(pairs.size + 1, np.int32)
+        np.cumsum(self.offsets[1:].take(pairs) - self.offsets.take(pairs), out=offsets[1:])
+        size, columns = int(offsets[-1]), (self.successor, self.probability, self.reward)
+        copies = np.empty(size, np.uint32), np.empty(size), np.empty(size * paid)
+        _copy_rows(pairs.astype(np.uint32, copy=False), starts, *columns, *copies)
+        return read_only(offsets), read_only(copies[0]), read_only(copies[1]), read_only(copies[2])
 
     def means(self, terms: Any) -> Floats:
         """For each state-action pair, the mean of a number that each outcome has."""
@@ -95,11 +104,12 @@ class Table(NamedTuple):
 
     def under(self, states: Ints, actions: Ints, chances: Floats | None = None) -> "Table":
         """The one-action table of a policy's choices, listed by state, and mixed jointly."""
-        bounds, outcomes = self.outcomes_of(states * self.n_actions + actions)
-        sizes, probability, raised = np.diff(bounds), self.probability[outcomes], 0
+        bounds, successor, probability, reward = self.rows_of(states * self.n_actions + actions)
+        sizes, raised = np.diff(bounds), 0
         mixed = chances is not None and bool((chances < 1).any())
         if mixed and chances is not None:
-            probability *= np.repeat(chances, sizes)
+            shares = np.repeat(chances, sizes)
+            probability = np.multiply(shares, probability, out=shares)
             raised = int(np.count_nonzero(probability < TINY))
             np.maximum(probability, TINY, out=probability)
         offsets = np.zeros(self.n_states + 1, np.int32)
@@ -107,13 +117,33 @@ class Table(NamedTuple):
         return self._replace(
             n_actions=1,
             offsets=read_only(offsets),
-            successor=read_only(self.successor[outcomes]),
+            successor=successor,
             probability=read_only(probability),
-            reward=read_only(self.reward[outcomes]),
+            reward=reward,
             rewards_vary=self.rewards_vary or mixed,
             all_rewards=self.reward,
             raised=raised,
         )
+
+
+@compiled
+def _copy_rows(
+    pairs: Ints,
+    offsets: Ints,
+    successor: Ints,
+    probs: Floats,
+    reward: Floats,
+    new_successor: Ints,
+    new_probs: Floats,
+    new_reward: Floats,
+) -> None:
+    free = np.uint64(0)
+    for row in pairs:
+        for k in range(offsets[row], offsets[row + 1]):
+            new_successor[free], new_probs[free] = successor[k], probs[k]
+            if new_reward.size:
+                new_reward[free] = reward[k]
+            free += np.uint64(1)
 
 
 Share = TypeVar("Share")

@@ -80,6 +80,8 @@ class Sweep(NamedTuple):
     """TV - V."""
     choice: Ints
     """The first action of each state that has the greatest Q."""
+    lead: Floats
+    """By how much it beats all the actions before it."""
     least_change: float
     most_change: float
     least_value: float
@@ -151,9 +153,9 @@ class Backup:
         self.n_sweeps += 1
         n_states, n_actions = self.table.n_states, self.table.n_actions
         q, choice = np.zeros(self.outside.size), np.empty(n_states, np.uint32)
-        improved, change = np.zeros(n_states + 1), np.zeros(n_states + 1)
+        improved, change, lead = np.zeros(n_states + 1), np.zeros(n_states + 1), np.empty(n_states)
         has_risk = self.inside.size or np.count_nonzero(values)
-        arrays = self.outside, self.mixture, values, q, improved, change, choice
+        arrays = self.outside, self.mixture, values, q, improved, change, choice, lead
 
         def run(lane: list[Block]) -> list[tuple[float, float, float, float]]:
             extremes = []
@@ -168,7 +170,9 @@ class Backup:
         if not max(high) - min(low) < np.inf:
             raise ValueError("the values overflow a float; scale the rewards down")
         extremes = min(low), max(high), min(least), max(most)
-        return Sweep(self, values, q.reshape(-1, n_actions), improved, change, choice, *extremes)
+        return Sweep(
+            self, values, q.reshape(-1, n_actions), improved, change, choice, lead, *extremes
+        )
 
 
 @compiled
@@ -214,6 +218,7 @@ def _choose(
     improved: Floats,
     change: Floats,
     choice: Ints,
+    lead: Floats,
 ) -> tuple[float, float, float, float]:
     """Turn the risks in `q` into Q-values, and those into TV."""
     n_actions = q.size // choice.size
@@ -224,10 +229,11 @@ def _choose(
         q[row] = value if is_available else -np.inf
     for s in range(np.uint32(first), np.uint32(last)):
         rows = range(np.uint32(s * n_actions), np.uint32((s + 1) * n_actions))
-        best, best_row, mixed = -np.inf, rows.start, 0.0
+        best, best_row, beaten, mixed = -np.inf, rows.start, -np.inf, 0.0
         for row in rows:
-            best_row = row if q[row] > best else best_row
+            best_row, beaten = row if q[row] > best else best_row, best if q[row] > best else beaten
             best = q[row] if q[row] > best else best
+        lead[s] = best - beaten
         if mixture.size:
             for row in rows:
                 mixed += mixture[row] * q[row] if mixture[row] > 0 else 0.0

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from oce_envs.arrays import Floats, Ints, read_only
+from oce_envs.arrays import Floats, Ints
 from oce_envs.jit import compiled
 from oce_envs.solvers.nested.backup import Block, Sweep, split
 from oce_envs.solvers.nested.linearisation import LinearRows
@@ -17,30 +17,10 @@ class Contenders:
         tie = 1e-14 * max(sweep.most_value, -sweep.least_value)
         self.margin = min(span, _affordable_margin(sweep, tie))
         self.backup = backup = sweep.backup
-        table = backup.table
         self._kept, self._first_rows = _keep(sweep.q_values, sweep.choice, self.margin, tie)
         self._outside, self._hints = backup.outside.take(self._kept), backup.hints.take(self._kept)
-        offsets = np.zeros(self._kept.size + 1, np.int32)
-        np.cumsum(
-            table.offsets[1:].take(self._kept) - table.offsets.take(self._kept), out=offsets[1:]
-        )
-        sources = table.successor, table.probability, backup.inside
-        copies = [np.empty(offsets[-1] * bool(x.size), x.dtype) for x in sources]
-        self._lanes = split(
-            backup.pool, self._first_rows, offsets, tuple(map(read_only, copies)), self._hints
-        )
-
-        def run(lane: list[Block]) -> None:
-            for block in lane:
-                _copy_rows(
-                    self._kept[block.pairs],
-                    table.offsets.view(np.uint32),
-                    *sources,
-                    block.base,
-                    *copies,
-                )
-
-        backup.pool.map(run, self._lanes)
+        offsets, *columns = backup.table.rows_of(self._kept, bool(backup.inside.size))
+        self._lanes = split(backup.pool, self._first_rows, offsets, columns, self._hints)
 
     def linearise(self, values: Floats, out: LinearRows) -> Floats:
         """Put the best contenders' rows in `out`, and return their Q less `values`."""
@@ -88,27 +68,6 @@ def _keep(q: Floats, choice: Ints, margin: float, tie: float) -> tuple[Ints, Int
             count, last = np.uint32(count + (is_rival | (a == chosen))), value
         first_rows[s + 1] = count
     return kept[:count], first_rows
-
-
-@compiled
-def _copy_rows(
-    kept: Ints,
-    offsets: Ints,
-    successor: Ints,
-    probs: Floats,
-    reward: Floats,
-    base: int,
-    new_successor: Ints,
-    new_probs: Floats,
-    new_reward: Floats,
-) -> None:
-    free = np.uint64(base)
-    for row in kept:
-        for k in range(offsets[row], offsets[row + 1]):
-            new_successor[free], new_probs[free] = successor[k], probs[k]
-            if reward.size:
-                new_reward[free] = reward[k]
-            free += np.uint64(1)
 
 
 @compiled

@@ -83,19 +83,22 @@ def _store(
 ) -> None:
     """Store `each` of `rows` for every state from `first` on, in the entries from `base` on.
 
-    Weights of 0 are left out, and so is the end state.
+    Weights of 0 are left out, and so is the end state. Neighbours with one successor are merged.
     """
-    end_state, free = np.uint32(start.size // each), np.uint64(base)
+    end_state, free, one = np.uint32(start.size // each), np.uint64(base), np.uint64(1)
     for s in range(rows.size // each):
         own = np.uint32(first + s)
         for a in range(each):
             source, row = rows[np.uint32(s * each + a)], np.uint32((first + s) * each + a)
             scale = gamma * mixture[row] if mixture.size else gamma
-            start[row], stay = free, 0.0
+            start[row], stay, last = free, 0.0, end_state
             for k in range(offsets[source], offsets[source + 1]):
                 w, reached = scale * weights[k], successor[k]
-                column[free], weight[free] = reached, w
                 if reached == own:
                     stay += w
+                if reached == last and free > start[row] and column[free - one] == last:
+                    weight[free - one] += w
+                    continue
+                column[free], weight[free], last = reached, w, reached
                 free += np.uint64((w > 0) & (reached != end_state))
             stop[row], gain[row] = free, 1 / (1 - (stay if stay < gamma else gamma))

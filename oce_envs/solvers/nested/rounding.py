@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oce_envs.arrays import EPSILON, TINY, Floats, Ints, read_only
+from oce_envs.arrays import EPSILON, TINY, Floats, Ints
 from oce_envs.risk.base import Rows
 from oce_envs.solvers.nested.backup import BLOCK, Backup, Sweep
 
@@ -89,12 +89,11 @@ def _gathered(sweep: Sweep, pairs: Ints) -> Iterator[tuple[slice, Rows, Floats]]
     batch = max(1, 4 * BLOCK // backup.longest_row)
     for first in range(0, pairs.size, batch):
         part = slice(first, first + batch)
-        offsets, outcomes = table.outcomes_of(pairs[part])
-        later = sweep.values[table.successor[outcomes]]
-        paid = table.reward[outcomes] / backup.gamma if table.rewards_vary else 0.0
-        probs, count = read_only(table.probability[outcomes]), offsets.size - 1
+        offsets, successor, probs, reward = table.rows_of(pairs[part], table.rewards_vary)
+        later, count = sweep.values.take(successor), offsets.size - 1
+        paid = reward / backup.gamma if table.rewards_vary else 0.0
         hints, risks = np.zeros(count, np.uint32), np.zeros(count)
-        rows = Rows(offsets.astype(np.uint32), paid + later, probs, hints, risks)
+        rows = Rows(offsets.view(np.uint32), paid + later, probs, hints, risks)
         yield part, rows, np.abs(paid) + np.abs(later)
 
 
@@ -114,12 +113,10 @@ def break_ties(
     Two actions tie if they are no further apart than `relative` times the state's own value,
     which is TV + `shift`, plus their own rounding. They never do if they are `most` apart.
     """
-    if not sweep.backup.has_choice:
-        return sweep.choice.astype(np.int64), 0.0
-    policy = greedy(sweep.q_values, most)
-    states = np.flatnonzero(policy != sweep.choice)
-    if states.size == 0:
+    policy, states = sweep.choice.astype(np.int64), np.flatnonzero(sweep.lead <= most)
+    if states.size == 0 or not sweep.backup.has_choice:
         return policy, 0.0
+    policy[states] = greedy(sweep.q_values[states], most)
     best = sweep.improved[states]
     margin = relative * np.abs(best + shift)
     doubtful = best - sweep.q_values[states, policy[states]] > margin

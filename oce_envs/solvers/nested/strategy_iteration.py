@@ -10,9 +10,10 @@ import math
 
 import numpy as np
 
-from oce_envs.arrays import Floats, Ints
+from oce_envs.arrays import Floats, Ints, read_only
 from oce_envs.jit import compiled
-from oce_envs.solvers.nested.backup import Backup, Sweep
+from oce_envs.risk import Rows, WorstCase
+from oce_envs.solvers.nested.backup import Backup, Sweep, gather
 from oce_envs.solvers.nested.linear_solver import LinearSolver
 from oce_envs.solvers.nested.linearisation import LinearRows, linearise
 
@@ -29,6 +30,8 @@ class StrategyIteration:
         self._ways = order, order[::-1].copy()
         self._both_ways = np.concatenate(self._ways)
         self._may_pull = band is not None and backup.risk.traits.concave and not local
+        is_plain = not (local or backup.mixture.size)
+        self._may_commit = backup.risk.traits.quantile is not None and is_plain
         self._pulls: list[_Pull] = []
         self._last_span, self._least_span, self._setbacks = math.inf, math.inf, 0
 
@@ -39,6 +42,8 @@ class StrategyIteration:
         # The solvers work in units of the residual, so that their products cannot underflow.
         unit = math.ldexp(1.0, math.frexp(max(span, abs(change[0])))[1])
         goal = max(needed / 2, self._least_span / 20) / unit
+        if self._may_commit and self._setbacks > 2:
+            return _committed(sweep, needed)
         values = sweep.values + unit * self._respond(sweep, change / unit, unit, goal)
         if self._may_pull and self._setbacks > 2:
             self._pulls = self._pulls or [_Pull(self.backup, way, span) for way in self._ways]
@@ -76,6 +81,32 @@ class StrategyIteration:
                         break
             solver.solve(rows.select(chosen), change, x, max(goal, 1e-2 * residual) / 2)
         return x
+
+
+def _committed(sweep: Sweep, needed: float) -> Floats:
+    """A step for a quantile, which is not concave, so that the agent must be the one held fixed.
+
+    The agent keeps its action, and its choice of the low outcomes to ignore. The opponent takes
+    the worst of the others. The values of that game rise steadily to the fixed point.
+    """
+    backup, values = sweep.backup, sweep.values
+    played = backup.table.under(np.arange(sweep.choice.size), sweep.choice)
+    x, quantiles = np.empty(played.successor.size), np.zeros(played.n_states)
+    gather(values, played.successor, played.reward, backup.gamma, x)
+    hints = np.zeros(played.n_states, np.uint32)
+    backup.risk.kernel(
+        Rows(played.offsets.view(np.uint32), x, played.probability, hints, quantiles)
+    )
+    kept = played.probability * (x >= np.repeat(quantiles, np.diff(played.offsets)))
+    game = Backup(played._replace(probability=read_only(kept)), WorstCase(), backup.gamma)
+    opponent = StrategyIteration(game, False)
+    for _ in range(_MOST_ROUNDS):
+        sweep = game.sweep(values)
+        span = max(sweep.most_change, -sweep.least_change)
+        if span <= max(needed / 2, 1e-14 * max(sweep.most_value, -sweep.least_value)):
+            break
+        values = opponent.advance(sweep, sweep.change, span, needed)
+    return values
 
 
 class _Pull:
