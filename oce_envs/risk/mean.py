@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oce_envs.arrays import Floats, Ints
+from oce_envs.arrays import Floats, Ints, read_only
 from oce_envs.jit import summing
 from oce_envs.risk.base import Risk, Rows, Traits
 
@@ -33,7 +33,8 @@ class Mean(Risk):
         return np.inf, 1.0
 
     def kernel(self, rows: Rows) -> None:
-        _mean(rows.offsets, rows.values, rows.probs, rows.risks, rows.weights)
+        # The same types in every call, so that it is compiled once.
+        _mean(read_only(rows.offsets), read_only(rows.values), rows.probs, rows.risks, rows.weights)
 
 
 @summing

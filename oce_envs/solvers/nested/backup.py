@@ -137,7 +137,8 @@ class Backup:
     def least_reward(self) -> float:
         """The least size of any reward of the model that is not 0, if there is one."""
         rewards = self.table.reward if self.table.all_rewards is None else self.table.all_rewards
-        return _least_size(rewards, self.table.largest_reward)
+        least = np.uint64(_least_size(rewards.view(np.uint64)) if rewards.size else 0)
+        return min(float(least.view(np.float64)) or np.inf, self.table.largest_reward)
 
     def on(self, table: Table, gamma: float) -> "Backup":
         """The same risk and mixture, on another table. A state that has lost its rows ends play."""
@@ -180,19 +181,20 @@ def _prepare(offsets: Ints, reward: Floats, rewards_vary: bool, outside: Floats)
     longest = 0
     for row in range(outside.size):
         size = offsets[row + 1] - offsets[row]
-        longest = max(longest, size)
+        longest = size if size > longest else longest
         outside[row] = -np.inf if size == 0 else 0.0 if rewards_vary else reward[offsets[row]]
     return longest
 
 
 @compiled
-def _least_size(rewards: Floats, least: float) -> float:
+def _least_size(bits: Ints) -> Any:
     """Without its sign, a float's bits are in order of size. Less 1, those of 0 come last."""
     one = np.uint64(1)
-    key = (np.float64(least).view(np.uint64) << one) - one
-    for k in range(rewards.size):
-        key = min(key, (np.float64(rewards[k]).view(np.uint64) << one) - one)
-    return np.uint64((key + one) >> one).view(np.float64)
+    least = (bits[0] << one) - one
+    for k in range(bits.size):
+        key = (bits[k] << one) - one
+        least = key if key < least else least
+    return (least + one) >> one
 
 
 @compiled
@@ -228,19 +230,19 @@ def _choose(
         overflows |= is_available & ~(abs(value) < np.inf)
         q[row] = value if is_available else -np.inf
     for s in range(np.uint32(first), np.uint32(last)):
-        rows = range(np.uint32(s * n_actions), np.uint32((s + 1) * n_actions))
-        best, best_row, beaten, mixed = -np.inf, rows.start, -np.inf, 0.0
-        for row in rows:
+        start, stop = np.uint32(s * n_actions), np.uint32((s + 1) * n_actions)
+        best, best_row, beaten, mixed = -np.inf, start, -np.inf, 0.0
+        for row in range(start, stop):
             best_row, beaten = row if q[row] > best else best_row, best if q[row] > best else beaten
             best = q[row] if q[row] > best else best
         lead[s] = best - beaten
         if mixture.size:
-            for row in rows:
+            for row in range(start, stop):
                 mixed += mixture[row] * q[row] if mixture[row] > 0 else 0.0
         if mixture.size or best == -np.inf:
             best = mixed
         moved = best - values[s]
-        improved[s], change[s], choice[s] = best, moved, best_row - rows.start
+        improved[s], change[s], choice[s] = best, moved, best_row - start
         low, high = moved if moved < low else low, moved if moved > high else high
         least, most = best if best < least else least, best if best > most else most
     return low, np.inf if overflows else high, least, most

@@ -15,7 +15,7 @@ class Contenders:
 
     def __init__(self, sweep: Sweep, span: float) -> None:
         tie = 1e-14 * max(sweep.most_value, -sweep.least_value)
-        self.margin = min(span, _affordable_margin(sweep, tie))
+        self.margin = min(3 * span, _affordable_margin(sweep, tie))
         self.backup = backup = sweep.backup
         self._kept, self._first_rows = _keep(sweep.q_values, sweep.choice, self.margin, tie)
         self._outside, self._hints = backup.outside.take(self._kept), backup.hints.take(self._kept)

@@ -105,8 +105,9 @@ def _converge(
                 check_reached(tol, floor if floor > coarse else error, scale)
             if hopeless or error <= (tol * finest if reachable else coarse):
                 return sweep, interval, noise, finest
-        wanted = tol * (finest or interval.least)
-        needed = (wanted if wanted > 2 * steps * noise else coarse) / steps / 2
+        # Until the finest scale is known, aim low. That costs less than another sweep would.
+        wanted = tol * (finest or interval.least or interval.largest / 100)
+        needed = min(max(wanted, 2 * steps * noise), coarse) / steps / 2
         first_span = first_span or span
         if 0 < needed < span < first_span:
             progress.report("Planning", math.log(span / first_span) / math.log(needed / first_span))
