@@ -5,6 +5,7 @@ roughly, by a few Jacobi sweeps. Between full sweeps it looks at the contending 
 
 The number of sweeps is a trust region. It grows while the linear equations predict the next
 residual, and shrinks when they do not. Without that, the agent and the risk overshoot each other.
+Once they predict well, a Krylov method finishes what the sweeps are slow at.
 """
 
 import itertools
@@ -16,12 +17,13 @@ from oce_envs.arrays import TINY, Floats, Ints
 from oce_envs.jit import compiled
 from oce_envs.solvers.nested.backup import Backup, Sweep
 from oce_envs.solvers.nested.contenders import Contenders
+from oce_envs.solvers.nested.krylov import krylov
 from oce_envs.solvers.nested.linearisation import LinearRows, linearise
 
 _FIRST_SWEEPS, _MOST_SWEEPS = 4.0, 200.0
 _TRUSTED, _GOOD, _BAD = 0.1, 0.25, 0.55  # Errors of a prediction, as shares of the last residual.
 _GROWTH = 1.6
-_MOST_SETBACKS = 25
+_MOST_SETBACKS, _MOST_KRYLOV_STEPS = 25, 12
 _WINDOW = 30  # Sweeps that must cut the residual by a quarter. They cost less than giving up does.
 
 
@@ -33,6 +35,7 @@ class ModifiedPolicyIteration:
         n_rows = backup.table.n_states if backup.has_choice else backup.outside.size
         self._linear = LinearRows.empty(n_rows, backup.table.successor.size)
         self._sweeps, self._setbacks = _FIRST_SWEEPS, 0
+        self._needs_krylov = False
         self._predicted: Floats | None = None
         self._last_size = self._least_size = math.inf
 
@@ -61,6 +64,29 @@ class ModifiedPolicyIteration:
         return float(np.abs(change[:-1] - centre).sum()) / (change.size - 1)
 
     def _step(self, rows: LinearRows, change: Floats, needed: float) -> Floats:
+        error = self._judge(change)
+        span = float(np.ptp(change if self.backup.table.ends else change[:-1]))
+        goal = max(needed, span * min(0.2, error * error / 4))
+        is_trusted = error < _TRUSTED and self._sweeps > _WINDOW
+        most = self._sweeps if not is_trusted else _FIRST_SWEEPS if self._needs_krylov else _WINDOW
+        step, spans = self._jacobi(rows, change, goal, most)
+        self._is_solved, is_slow = (
+            spans[-1] <= needed,
+            spans[-1] > max(goal, span * 0.9 ** len(spans)),
+        )
+        self.has_failed = (
+            self._setbacks > _MOST_SETBACKS
+            or (is_trusted and _is_stuck(spans))
+            or (is_slow and self.backup.ordering.narrow_band is not None)
+        )
+        if is_trusted and spans[-1] > 30 * goal and not self.has_failed:
+            self._needs_krylov, self._predicted = True, np.zeros(change.size)
+            self.has_failed = _MOST_KRYLOV_STEPS in krylov(rows, change, step, goal / 2)
+            self._is_solved = goal == needed
+        return step
+
+    def _judge(self, change: Floats) -> float:
+        """The error of the last prediction, which sets the number of sweeps."""
         size, error = self._size(change), (_GOOD + _BAD) / 2
         if self._predicted is not None:
             error = self._size(change - self._predicted) / (self._last_size or math.inf)
@@ -70,20 +96,12 @@ class ModifiedPolicyIteration:
             self._sweeps = max(self._sweeps / _GROWTH, 2)
         self._setbacks = 0 if size < 0.7 * self._least_size else self._setbacks + 1
         self._last_size, self._least_size = size, self._least_size if self._setbacks else size
+        return error
 
-        span = float(np.ptp(change if self.backup.table.ends else change[:-1]))
-        step, spans = self._jacobi(rows, change, max(needed, span * min(0.2, error * error / 4)))
-        self._is_solved = spans[-1] <= needed
-        is_slow = spans[-1] > max(needed, span * 0.9 ** len(spans))
-        self.has_failed = (
-            self._setbacks > _MOST_SETBACKS
-            or (error < _TRUSTED and _is_stuck(spans))
-            or (is_slow and self.backup.ordering.narrow_band is not None)
-        )
-        return step
-
-    def _jacobi(self, rows: LinearRows, b: Floats, goal: float) -> tuple[Floats, list[float]]:
-        """Sweep until the residual spans `goal`, or as far as the equations are trusted."""
+    def _jacobi(
+        self, rows: LinearRows, b: Floats, goal: float, most: float
+    ) -> tuple[Floats, list[float]]:
+        """Sweep until the residual spans `goal`, or about `most` times. Give each span too."""
         pool, ends, lengths = self.backup.pool, self.backup.table.ends, rows.stop - rows.start
         # Rows of few entries make cycles, which full steps would go round for ever.
         pace = 0.7 if lengths.sum() < 3 * lengths.size else 1.0
@@ -99,7 +117,7 @@ class ModifiedPolicyIteration:
             x, y = y, x
             lows, highs = zip(*pool.map(run, shares), *[(0.0, 0.0)] * ends, strict=True)
             spans.append(max(highs) - min(lows))
-            if not spans[-1] > goal or len(spans) > self._sweeps or _is_stuck(spans):
+            if not spans[-1] > goal or len(spans) > most or _is_stuck(spans):
                 self._predicted = (y - x) / pace
                 return x if spans[-1] > goal else y, spans
             # As episodes end, the residual comes to keep its shape and fade. That sums outright.
