@@ -31,11 +31,11 @@ class ModifiedPolicyIteration:
     """`has_failed` turns true once the model proves to mix slowly, or the steps stop working."""
 
     def __init__(self, backup: Backup) -> None:
-        self.backup, self.has_failed, self._is_solved = backup, False, False
+        self.backup, self.has_failed = backup, False
+        self._is_solved = self._needs_krylov = False
         n_rows = backup.table.n_states if backup.has_choice else backup.outside.size
         self._linear = LinearRows.empty(n_rows, backup.table.successor.size)
         self._sweeps, self._setbacks = _FIRST_SWEEPS, 0
-        self._needs_krylov = False
         self._predicted: Floats | None = None
         self._last_size = self._least_size = math.inf
 
@@ -70,10 +70,8 @@ class ModifiedPolicyIteration:
         is_trusted = error < _TRUSTED and self._sweeps > _WINDOW
         most = self._sweeps if not is_trusted else _FIRST_SWEEPS if self._needs_krylov else _WINDOW
         step, spans = self._jacobi(rows, change, goal, most)
-        self._is_solved, is_slow = (
-            spans[-1] <= needed,
-            spans[-1] > max(goal, span * 0.9 ** len(spans)),
-        )
+        self._is_solved = spans[-1] <= needed
+        is_slow = spans[-1] > max(goal, span * 0.9 ** len(spans))
         self.has_failed = (
             self._setbacks > _MOST_SETBACKS
             or (is_trusted and _is_stuck(spans))
@@ -81,8 +79,9 @@ class ModifiedPolicyIteration:
         )
         if is_trusted and spans[-1] > 30 * goal and not self.has_failed:
             self._needs_krylov, self._predicted = True, np.zeros(change.size)
-            self.has_failed = _MOST_KRYLOV_STEPS in krylov(rows, change, step, goal / 2)
-            self._is_solved = goal == needed
+            x = step / span  # So that its products cannot underflow.
+            self.has_failed = _MOST_KRYLOV_STEPS in krylov(rows, change / span, x, goal / span / 2)
+            self._is_solved, step = goal == needed, span * x
         return step
 
     def _judge(self, change: Floats) -> float:
