@@ -182,7 +182,10 @@ def _search_long(
         size, passed, noise = np.uint32(stop - start), 0.0, 1
         if size <= _SHORT:
             continue
-        eta, is_hint = x[start + hints[row]], True
+        holder = np.uint32(start + hints[row])
+        for k in range(start, stop if p[holder] == 0 else start):  # Every pivot must be possible.
+            holder = np.uint32(k) if p[k] > 0 else holder
+        eta, is_hint = x[holder], True
         for i in range(size):
             kept_x[i], kept_p[i] = x[np.uint32(start + i)], p[np.uint32(start + i)]
         while size:  # Only rounding in the masses can leave no candidate.

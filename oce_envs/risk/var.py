@@ -20,6 +20,7 @@ class VaR(Risk):
     """The greatest x with P(X < x) <= tau. It is not an OCE, and not concave.
 
     A mass that exceeds `tau` by less than 1e-12 of it counts as `tau`, so that 0.1 + 0.2 is 0.3.
+    Rounding can add 5e-16 to that share for each outcome.
 
     Args:
         tau: The chance of a worse outcome that is accepted. Near 0 it gives the worst case.

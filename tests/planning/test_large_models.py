@@ -1,6 +1,7 @@
 """The paths that only large or slowly mixing models take."""
 
 import _thread
+from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
@@ -9,17 +10,21 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 from scipy.special import logsumexp
 
-from oce_envs import MDP, evaluate, progress, solve
+from oce_envs import MDP, OCE, Mean, evaluate, progress, solve
 from oce_envs.envs.garnet import garnet
 from oce_envs.solvers.nested import linear_solver, stepper
 from oce_envs.solvers.nested.backup import Backup
+from oce_envs.solvers.nested.linearisation import linearise
+from oce_envs.solvers.table import Table
 from scripts.benchmarks.models import queue, random_walk, slippery_grid, two_products
 from tests import oracles
 
 
-@pytest.mark.parametrize("risk", ["mean", "cvar:0.1", "entropic:1"])
+@pytest.mark.parametrize(
+    "risk", ["mean", "cvar:0.1", "entropic:1", "var:0.1", "evar:0.5", OCE(np.log1p)]
+)
 def test_threads_do_not_change_the_result(risk):
-    mdp = garnet(25_000, 4, 10)
+    mdp = garnet(5000, 4, 41)
     one, two = (solve(mdp, risk, 0.99, threads=threads) for threads in (1, 2))
     assert np.array_equal(one.q_values, two.q_values)
     assert one.error_bound == two.error_bound
@@ -110,6 +115,55 @@ def test_a_steep_risk_on_a_grid_takes_few_sweeps(monkeypatch):
     q = mdp.reward[mdp.offsets[:400]] - 0.9999 * np.array(risks)
     assert q.reshape(100, 4).max(axis=1) == pytest.approx(best.values[:100], abs=1e-8)
     assert len(sweeps) < 30  # Value iteration needs 180,000.
+
+
+def by_sorting(mdp, values, gamma, measure):
+    """One backup, for a measure of sorted rows and their cumulative probabilities."""
+    place = np.arange(mdp.n_outcomes) - mdp.offsets[mdp.outcome_pairs()]
+    x, p = np.zeros((2, mdp.sizes.size, mdp.sizes.max()))
+    x[mdp.outcome_pairs(), place] = mdp.reward + gamma * values[mdp.next_state]
+    p[mdp.outcome_pairs(), place] = mdp.probability
+    order = x.argsort(axis=1)
+    q = measure(np.take_along_axis(x, order, 1), np.take_along_axis(p, order, 1).cumsum(axis=1))
+    return q.reshape(mdp.available.shape).max(axis=1)
+
+
+BY_RANK = {
+    "cvar:0.5": lambda x, upto: 2 * (np.diff(np.minimum(upto, 0.5), prepend=0) * x).sum(axis=1),
+    "var:0.47": lambda x, upto: x[np.arange(len(x)), (upto > 0.47 + 1e-9).argmax(axis=1)],
+}
+
+
+@pytest.mark.parametrize("risk", BY_RANK)
+@pytest.mark.parametrize(
+    "build", [random_walk, lambda: garnet(2000, 4, 10), lambda: two_products(25)]
+)
+def test_a_tail_on_a_slow_chain_takes_few_sweeps(build, risk):
+    mdp = build()
+    found = solve(mdp, risk, 0.9999)
+    residual = by_sorting(mdp, found.values, 0.9999, BY_RANK[risk]) - found.values
+    assert np.abs(residual).max() <= 2e-4 * found.error_bound
+    assert found.stats["sweeps"] < 50  # Best responses alone take hundreds on the walk.
+
+
+def test_rewards_that_cancel_within_a_pair_are_inside_the_bound():
+    rewards, chances = [1e9 / 3, -1e9 / 7, 0.1], [0.15, 0.35, 0.5]
+    mdp = MDP.from_outcomes([0] * 3, [0] * 3, [0] * 3, chances, rewards)
+    mean = sum(Fraction(p) * Fraction(r) for p, r in zip(mdp.probability, mdp.reward, strict=True))
+    found = solve(mdp, "mean", 0.5)
+    assert 0 < abs(Fraction(found.start_value) - 2 * mean) <= found.error_bound
+
+
+def test_equations_that_leave_the_band_are_still_solved():
+    """The outcome that a confidence bound adds leads wherever the values are most extreme."""
+    backup = Backup(Table.of(queue(300)).under(np.arange(300), np.zeros(300, int)), Mean(), 0.9)
+    solver, rows = linear_solver.LinearSolver(backup), linearise(backup.sweep(np.zeros(301)))
+    first, last = solver.band.order[[0, -1]]
+    rows.column[rows.start[first] + (rows.column[rows.start[first]] == first)] = last
+    b, x = np.append(np.arange(300.0), 0), np.zeros(301)
+    solver.solve(rows, b, x, 1e-10)
+    later = [rows.weight[i:j] @ x[rows.column[i:j]] for i, j in zip(*rows[:2], strict=True)]
+    assert x[:-1] == pytest.approx(b[:-1] + later, abs=1e-8)
 
 
 def test_a_useless_accelerator_costs_only_time(monkeypatch):

@@ -77,6 +77,26 @@ def test_a_kernel_is_within_its_declared_rounding_at_any_unit_offset_and_mass(ri
         assert abs(Decimal(risk(x, p)) - exact.risk(str(risk), x, p)) <= allowed
 
 
+@pytest.mark.parametrize("tau", [1e-12, 0.1, 0.9])
+def test_evar_keeps_its_digits_from_a_hint_that_is_nearly_right(tau):
+    rng, risk = np.random.default_rng(0), EVaR(tau)
+    x, p = np.array([0.0, 0.2, 0.5, 1.0]), np.array([tau / 5, 0.3, 0.3, 0.4])
+    p /= p.sum()
+    truth, allowed = exact.risk(str(risk), x, p), risk_rounding(risk, 4, 1.0)
+    for nudge in np.logspace(-7, -1, 40):
+        rows = Rows(np.array([0, 4], np.uint32), x, p, np.zeros(1, np.uint32), np.zeros(1))
+        risk.kernel(rows._replace(values=x + nudge * rng.normal(size=4)))
+        risk.kernel(rows)
+        assert abs(Decimal(rows.risks[0]) - truth) <= allowed / 10
+
+
+def test_var_of_a_long_row_is_a_possible_outcome():
+    x, p = np.append(1e9, np.arange(49.0)), np.append(0, np.full(49, 1 / 49))
+    rows = Rows(np.array([0, 50], np.uint32), x, p, np.zeros(1, np.uint32), np.zeros(1))
+    VaR(1 - 2**-53).kernel(rows)
+    assert rows.risks[0] == 48
+
+
 def test_rounding_in_a_sum_of_masses_does_not_move_var():
     assert VaR(0.3)([0, 1, 2], [0.1, 0.2, 0.7]) == 2
     assert VaR(0.3)([0, 1], [1 - 0.7, 0.7]) == 1

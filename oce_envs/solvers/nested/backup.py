@@ -233,7 +233,8 @@ def _choose(
         start, stop = np.uint32(s * n_actions), np.uint32((s + 1) * n_actions)
         best, best_row, beaten, mixed = -np.inf, start, -np.inf, 0.0
         for row in range(start, stop):
-            best_row, beaten = row if q[row] > best else best_row, best if q[row] > best else beaten
+            best_row = np.uint32(row) if q[row] > best else best_row
+            beaten = best if q[row] > best else beaten
             best = q[row] if q[row] > best else best
         lead[s] = best - beaten
         if mixture.size:
