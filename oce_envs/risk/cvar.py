@@ -207,7 +207,6 @@ def _search_long(
             for i in range(size * is_hint):  # A hint most often misses by one outcome.
                 eta = side * min(side * eta, side * kept_x[i])
             is_hint = False
-        holder = start
         for k in range(start, stop):
-            holder = max(holder, k if x[k] == eta else start)
+            holder = np.uint32(k) if x[k] == eta else holder
         hints[row] = holder - start
