@@ -5,6 +5,7 @@ import dataclasses
 import gymnasium as gym
 import numpy as np
 import pytest
+from scipy.stats import binom
 
 from oce_envs import MDP, OCE, CVaR, Static, evaluate, progress, return_distribution, solve
 from oce_envs.core.memory import SETTLED, Moves
@@ -214,3 +215,14 @@ def test_refusals():
         evaluate(coin(), "uniform", "static:cvar:0.1", 0.9, mixing="mean")
     with pytest.raises(ValueError, match=r"GB\. tol=.* would fit"):
         return_distribution(coin(), "uniform", 0.9, tol=1e-10)
+
+
+def test_a_long_return_drops_only_what_has_next_to_no_mass(monkeypatch):
+    monkeypatch.setattr("oce_envs.solvers.static.returns._CUT_WORK", 0)
+    steps, coin = 3000, MDP.from_outcomes([0, 0], [0, 0], [0, 0], [0.7, 0.3], [0, 1])
+    found = return_distribution(coin, "uniform", 1, horizon=steps)
+    exact, probs = binom.pmf(np.arange(steps + 1), steps, 0.3), np.zeros(steps + 1)
+    probs[np.rint(found.values).astype(int)] = found.probs
+    assert probs[exact > 1e-110] == pytest.approx(exact[exact > 1e-110], rel=1e-9, abs=0)
+    assert found.values[[0, -1]] == pytest.approx([0, steps], abs=found.error_bound)
+    assert found.values.size < steps / 2

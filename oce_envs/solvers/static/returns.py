@@ -27,7 +27,9 @@ _CHUNK = 2048  # Levels handled at once, so that they stay in the cache.
 _WORK_PER_CALL = 5e8  # So that Ctrl-C is soon heard.
 _WORK_PER_THREAD = 5e5
 RAISED_MASS = 1e-130
-"""More than all that is added by raising."""
+"""More than all that is added by raising, or dropped."""
+_CUT_WORK = 2e9  # With less, every return is kept.
+_NEGLIGIBLE, _STEPS_PER_CUT = 1e-146, 16  # No machine gets through 1e16 cells.
 
 
 class Process:
@@ -243,49 +245,60 @@ def lay_out_windows(
 def grid_distribution(
     process: Process, settled: Settled, windows: Windows, unit: float, threads: int | None
 ) -> Rounded:
-    """Add, to the return so far of the paths that arrive at each step, the return from there on."""
-    spacing, lowest, sizes = windows[:3]
-    n_steps, pool = spacing.size - 1, SweepPool(threads, int(windows.work))
+    """Add, to the return so far of the paths that arrive at each step, the return from there on.
+
+    A long return is nearly sure to lie in a small part of its range, so the rest is dropped.
+    """
+    spacing, n_steps = windows.spacing, windows.spacing.size - 1
     first, size = _span(settled, windows, unit)
-    total, (now, later) = np.zeros(size), np.empty((2, sizes.sum(axis=1).max()))
-    done, additions = 0.0, settled.additions
+    total, (now, later) = np.zeros(size), np.empty((2, windows.sizes.sum(axis=1).max()))
+    pool, additions, is_cut = SweepPool(threads, int(windows.work)), settled.additions, False
+    done = np.cumsum(windows.sizes.sum(axis=1, dtype=float)[::-1])[::-1]
+    lowest, offsets = windows.lowest[-1], np.append(0, np.cumsum(windows.sizes[-1]))
+    now[: offsets[-1]] = 1.0
     for t in reversed(range(min(settled.arrivals), n_steps + 1)):
-        offsets = np.append(0, np.cumsum(sizes[t]))
-        if t == n_steps:
-            now[: offsets[-1]] = 1.0
-        else:
-            layer = lowest[t + 1], np.append(0, np.cumsum(sizes[t + 1])), later
+        if t < n_steps:
+            if windows.work > _CUT_WORK and not process.side and not t % _STEPS_PER_CUT:
+                cells, (lowest, offsets) = offsets[-1], _cut(lowest, offsets, later)
+                is_cut |= offsets[-1] < cells
+            layer = lowest, offsets, later
             if spacing[t + 1] < spacing[t]:
                 layer, now, later = _coarsened(*layer, now), later, now
             for k, rule in enumerate(process.options(t)):
-                out, lengths = np.empty(offsets[-1]) if k else now, np.diff(rule.offsets)
                 rows = rule.offsets, rule.successor, process.gamma**t / spacing[t] * rule.reward
-                run = functools.partial(
-                    _mix, *rows, rule.probability, *layer, lowest[t], offsets, out
-                )
-                work = np.append(0, np.cumsum(sizes[t] * np.append(lengths + 1.0, 1.0)))
-                lanes = int(np.clip(work[-1] // _WORK_PER_THREAD, 1, pool.size))
-                calls = int(work[-1] // (_WORK_PER_CALL * lanes)) + 1
-                cuts = np.interp(np.linspace(0, work[-1], calls * lanes + 1), work, offsets)
-                cuts = np.rint(cuts).astype(np.int64)
-                for call in range(0, calls * lanes, lanes):
-                    spans = [cuts[i : i + 2] for i in range(call, call + lanes)]
-                    pool.map(run, spans) if lanes > 1 else run(spans[0])
-                    done += work[-1] / calls
-                    progress.report("Adding up returns", min(done / max(windows.work, 1), 1.0))
-                additions += lengths.max() + 3
+                own = windows.lowest[t], windows.sizes[t]
+                lowest, offsets, longest = _lay_out(*rows, *layer[:2], *own, is_cut)
+                out = np.empty(offsets[-1]) if k else now
+                run = functools.partial(_mix, *rows, rule.probability, *layer, lowest, offsets, out)
+                for spans in _spans(rule, offsets, longest, pool.size):
+                    pool.map(run, spans) if len(spans) > 1 else run(spans[0])
+                    progress.report("Adding up returns", done[t] / done[0])
+                additions += longest + 3
                 if k:
                     _dominate(offsets, now, out, process.side)
-                    additions += sizes[t].max()
+                    additions += windows.sizes[t].max()
         if t in settled.arrivals:
             states, bounds, returns, mass = settled.arrivals[t][:4]
-            ratio, layer = spacing[t] / unit, (lowest[t], offsets, now)
+            ratio, layer = spacing[t] / unit, (lowest, offsets, now)
             _convolve(states, bounds, returns - first, mass, *layer, ratio, total)
             additions += mass.size + 1 / ratio
         now, later = later, now
+    if is_cut:  # The least and the greatest return stay possible.
+        total[[0, -1]] = np.maximum(total[[0, -1]], LEAST_MASS)
     found = np.flatnonzero(total)
     values = (found + first) * unit + sum(windows.errors) / 2
     return Rounded(values, total[found], windows.half_width + process.noise(n_steps), additions)
+
+
+def _spans(rule: Table, offsets: Ints, longest: int, threads: int) -> list[list[Ints]]:
+    """Ranges of cells with equal work, in groups that the threads do at once."""
+    if offsets[-1] * (longest + 1) < (2 * _WORK_PER_THREAD if threads > 1 else _WORK_PER_CALL):
+        return [[np.array([0, offsets[-1]])]]
+    work = np.append(0, np.cumsum(np.diff(offsets) * np.append(np.diff(rule.offsets) + 1.0, 1.0)))
+    lanes = int(np.clip(work[-1] // _WORK_PER_THREAD, 1, threads))
+    parts = lanes * (int(work[-1] // (_WORK_PER_CALL * lanes)) + 1)
+    cuts = np.rint(np.interp(np.linspace(0, work[-1], parts + 1), work, offsets)).astype(np.int64)
+    return [[cuts[i : i + 2] for i in range(j, j + lanes)] for j in range(0, parts, lanes)]
 
 
 def _span(settled: Settled, windows: Windows, unit: float) -> tuple[int, int]:
@@ -297,6 +310,49 @@ def _span(settled: Settled, windows: Windows, unit: float) -> tuple[int, int]:
         ends.append((returns[offsets[:-1]] + np.rint(low * ratio)).min())
         ends.append((returns[offsets[1:] - 1] + np.rint(high * ratio)).max())
     return int(min(ends)), int(max(ends) - min(ends)) + 1
+
+
+@compiled
+def _cut(lowest: Ints, offsets: Ints, mass: Floats) -> tuple[Ints, Ints]:
+    """Drop the cells at each end of a state's that have next to no mass, and close the gaps."""
+    lowest, ends = lowest.copy(), np.zeros_like(offsets)
+    for s in range(lowest.size):
+        first, end = offsets[s], offsets[s + 1]
+        while first < end and mass[first] < _NEGLIGIBLE:
+            first += 1
+        while first < end and mass[end - 1] < _NEGLIGIBLE:
+            end -= 1
+        lowest[s], ends[s + 1] = lowest[s] + first - offsets[s], ends[s] + end - first
+        for i in range(np.uint64(end - first if ends[s] < first else 0)):
+            mass[np.uint64(ends[s]) + i] = mass[np.uint64(first) + i]
+    return lowest, ends
+
+
+@compiled
+def _lay_out(
+    rows: Ints,
+    successor: Ints,
+    reward: Floats,
+    later_lowest: Ints,
+    later_offsets: Ints,
+    lowest: Ints,
+    sizes: Ints,
+    is_cut: bool,
+) -> tuple[Ints, Ints, int]:
+    """A step's windows or, once the later ones are cut, what those lead to. And the longest row."""
+    lowest, offsets, longest = lowest.copy(), np.zeros_like(later_offsets), 0
+    for s in range(lowest.size):
+        size, outcomes = sizes[s], range(rows[s], rows[min(s + 1, rows.size - 1)])
+        if is_cut and size and len(outcomes):
+            least, end = lowest[s] + size, lowest[s]
+            for k in outcomes:
+                j = successor[k]
+                first = np.int64(np.rint(reward[k])) + later_lowest[j]
+                least = min(least, first)
+                end = max(end, first + later_offsets[j + 1] - later_offsets[j])
+            lowest[s], size = least, end - least
+        offsets[s + 1], longest = offsets[s] + size, max(longest, len(outcomes))
+    return lowest, offsets, longest
 
 
 @compiled
