@@ -129,7 +129,6 @@ def following(
         if grid.side:
             _take_worse(later.offsets, later.values)
         now = layers.at(t, table.n_states)
-        now.values[: now.offsets[-2]] = np.inf
         layers.step(t, later, now)(spans[t])
         later = now
     return _at_start(later, initial)
@@ -182,10 +181,9 @@ def _shares(
 def _take_worse(offsets: Ints, values: Floats) -> None:
     """Give each level the lesser of its own value and that of the level below."""
     for s in range(offsets.size - 1):
-        own = values[offsets[s] : offsets[s + 1]]
-        below = own[:-1].copy()
-        for i in range(below.size):
-            own[i + 1] = min(own[i + 1], below[i])
+        own, below = values[offsets[s] : offsets[s + 1]], np.inf
+        for i in range(own.size):
+            own[i], below = min(own[i], below), own[i]
 
 
 def _coarsened(layer: Layer) -> Layer:
@@ -269,11 +267,13 @@ def _step(
 ) -> None:
     """Fill spans of cells. Each is its first cell, its end, and an action or else `_BEST`.
 
+    Given actions leave no gaps, and the least counts where they overlap.
     The action with the best mean is tried first, and keeps a tie. Each cell adds its outcomes in
     their order, so the result does not depend on the spans.
     """
     n_actions = (rows.size - 1) // neutral.size
     q, s, span, cell = np.empty(_CHUNK), 0, 0, spans[0, 0] if len(spans) else 0
+    begun = 0
     while span < len(spans):
         if cell >= spans[span, 1]:
             span += 1
@@ -286,6 +286,8 @@ def _step(
         best, choice = values[cell : cell + n], actions[cell : cell + n]
         for j in range(n if given == _BEST else 0):
             best[j], choice[j] = -np.inf, preferred
+        if given != _BEST:
+            best[max(begun - cell, 0) :], begun = np.inf, max(begun, cell + n)
         for turn in range(n_actions if given == _BEST else 1):
             a = preferred if turn == 0 else turn - (turn <= preferred)
             k, stop = rows[s * n_actions + a], rows[s * n_actions + a + 1]
