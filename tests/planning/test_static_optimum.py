@@ -14,6 +14,9 @@ from oce_envs.core.memory import SETTLED, Moves
 from oce_envs.envs.garnet import garnet
 from oce_envs.risk import as_risk
 from oce_envs.solvers.static import budgets
+from oce_envs.solvers.static.grid import Grid
+from oce_envs.solvers.static.piecewise import Planner
+from oce_envs.solvers.static.pricing import Priced, by_curves
 
 RISKS = ["cvar:0.3", "cvar:0.05", "piecewise-linear:0.4:3", "mean-variance:0.3", "var:0.31"]
 
@@ -292,3 +295,18 @@ def test_the_worst_case_does_not_count_a_path_that_never_ends():
     solution = solve("OCE-Betting-v0", "static:worst-case", 1)
     assert solution.start_value == 5
     assert evaluate("OCE-Betting-v0", solution, "static:worst-case", 1).start_value == 5
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_grid_that_is_cut_anywhere_encloses_a_plans_mean(seed):
+    mdp, gamma, steps = random_model(seed, starts=1 + seed % 2), 0.9, 7
+    plan = solve(mdp, "static:cvar:0.4", gamma, horizon=steps)
+    problem = as_problem(mdp, "mean", gamma, steps, None, 1).but(gains=mdp.reward)
+    grid, mean = by_curves._MeanOnGrid(Planner(problem)), Mean()(*played(mdp, plan, steps))
+    cut, rng = Grid.cut, np.random.default_rng(seed)
+    for ends in np.sort(plan.budget + rng.normal(size=(6, 2)) * 4):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Grid, "cut", lambda own, table, *_, ends=ends: cut(own, table, *ends))
+            cell, first, lows, highs = grid.bounds(Priced.of(plan.to_policy()), 0)
+        i = np.clip(int(np.ceil(plan.budget / cell)) - first, 0, lows.size - 1)
+        assert lows[i] <= mean <= highs[i]

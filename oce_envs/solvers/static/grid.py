@@ -64,6 +64,8 @@ class Grid:
     """The number of multiplications in backward induction."""
     side: int = 0
     """Whether rewards are rounded down (-1), up (1) or to the nearest level."""
+    margins: Floats | None = None
+    """(2, T + 1): the farthest levels that one step takes the ends of a `cut` to."""
 
     def paid(self, table: Table, step: int) -> Ints:
         """The levels that each outcome takes off the budget."""
@@ -85,6 +87,20 @@ class Grid:
         )
         down = dataclasses.replace(wider, last=ends[0], side=-1)
         return down, dataclasses.replace(wider, last=ends[1], side=1)
+
+    def cut(self, table: Table, least: float, most: float) -> "Grid":
+        """For `following`: only these budgets. The outer levels stand for all beyond them."""
+        top = self.lowest + self.sizes - 1
+        ends = np.outer([least, most], self.units).clip(-_NONE, _NONE).astype(np.int64)[..., None]
+        lowest = np.minimum(np.maximum(self.lowest, ends[0]), np.maximum(top, self.lowest))
+        highest = np.maximum(np.minimum(top, ends[1]), lowest)
+        is_cut = (np.array([lowest > self.lowest, highest < top]) & (self.sizes > 0)).any(axis=2)
+        moved = np.outer([table.reward.min(), table.reward.max()], self.units) + np.array(
+            [[-2], [2]]
+        )
+        margins = np.where(is_cut, ends[..., 0] - moved, [[-np.inf], [np.inf]])
+        sizes = (highest - lowest + 1) * (self.sizes > 0)
+        return dataclasses.replace(self, lowest=lowest, sizes=sizes, margins=margins)
 
     @property
     def n_bytes(self) -> float:

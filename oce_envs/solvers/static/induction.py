@@ -128,6 +128,8 @@ def following(
             later = _coarsened(later)
         if grid.side:
             _take_worse(later.offsets, later.values)
+        if grid.margins is not None:
+            _take_outer(*later[:3], grid.margins[0, t], grid.margins[1, t])
         now = layers.at(t, table.n_states)
         layers.step(t, later, now)(spans[t])
         later = now
@@ -184,6 +186,17 @@ def _take_worse(offsets: Ints, values: Floats) -> None:
         own, below = values[offsets[s] : offsets[s + 1]], np.inf
         for i in range(own.size):
             own[i], below = min(own[i], below), own[i]
+
+
+@compiled
+def _take_outer(lowest: Ints, offsets: Ints, values: Floats, low: float, high: float) -> None:
+    """Give each level up to `low` the least value below it, and from `high` on, the least above."""
+    for s in range(offsets.size - 1):
+        own = values[offsets[s] : offsets[s + 1]]
+        for i in range(1, int(min(max(low - lowest[s] + 1, 0), own.size))):
+            own[i] = min(own[i], own[i - 1])
+        for i in range(own.size - 2, int(min(max(high - lowest[s], 0), own.size)) - 1, -1):
+            own[i] = min(own[i], own[i + 1])
 
 
 def _coarsened(layer: Layer) -> Layer:

@@ -29,7 +29,7 @@ from oce_envs.solvers.static.shortfall import Effort, Stage, Tradeoff
 
 _FIRST_TOL, _MOST_HALVINGS, _MOST_STEPS = 4e-3, 12, 4000  # Of the grid.
 _GRID_WORK, _STRETCH = 3e9, 10  # In multiplications, for one pass.
-_FIRST_APART = 0.3
+_FIRST_APART, _DEVIATIONS = 0.3, 4
 
 
 class ByCurves(Pricing):
@@ -99,6 +99,8 @@ class _MeanOnGrid:
         self._problem, self._criterion = planner.problem, planner.counted
         self._laid_out, self._bounds = functools.cache(self._lay_out), functools.cache(self.bounds)
         self._first = 0
+        self._margin = float(_DEVIATIONS * planner.deviations.max() + np.ptp(planner.table.reward))
+        """From so far beyond its thresholds, a plan seldom comes back to them."""
         self._finest: dict[Priced, int] = {}
         assert planner.problem.gains is not None
         self._gains = planner.problem.table.paying(planner.problem.gains)
@@ -149,7 +151,11 @@ class _MeanOnGrid:
     def bounds(self, own: Priced, halvings: int) -> tuple[float, int, Floats, Floats]:
         """The spacing, the first level, and the bounds from there on."""
         (grid, later), problem, found = self._laid_out(halvings), self._problem, []
-        spans = spans_of_ranges(grid, all_ranges(own.plan(0.0)))
+        ranges = all_ranges(own.plan(0.0))
+        if (thresholds := ranges.lower[ranges.lower > -np.inf]).size:
+            ends = thresholds.min() - self._margin, thresholds.max() + self._margin
+            grid = grid.cut(problem.table, *ends)
+        spans = spans_of_ranges(grid, ranges)
         rounding = EPSILON * grid.spacing.size * (int(np.diff(self._gains.offsets).max()) + 8)
         rounding *= self._gains.largest_reward * self._criterion.length
         for side, rest in zip((1, -1), later, strict=True):
