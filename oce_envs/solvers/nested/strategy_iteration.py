@@ -23,7 +23,7 @@ _MOST_SWEEPS = 32
 
 class StrategyIteration:
     def __init__(self, backup: Backup, local: bool) -> None:
-        self.backup, self._solver = backup, LinearSolver(backup)
+        self.backup, self._solver, self._local = backup, LinearSolver(backup), local
         self._linear = LinearRows.empty(backup.outside.size, backup.table.successor.size)
         band = self._solver.band
         order = band.order if band else np.arange(backup.table.n_states, dtype=np.uint32)
@@ -38,7 +38,11 @@ class StrategyIteration:
     def advance(self, sweep: Sweep, change: Floats, span: float, needed: float) -> Floats:
         """Better values than the sweep's, whose residual is taken to be `change`."""
         self._setbacks += span > self._last_span / 2
-        self._last_span, self._least_span = span, min(self._least_span, span)
+        # A loose answer to a setback would cause the next. A local caller can live with that.
+        self._last_span, self._least_span = (
+            span,
+            span if self._local else min(self._least_span, span),
+        )
         # The solvers work in units of the residual, so that their products cannot underflow.
         unit = math.ldexp(1.0, math.frexp(max(span, abs(change[0])))[1])
         goal = max(needed / 2, self._least_span / 20) / unit
