@@ -124,6 +124,10 @@ def functions() -> Iterator[Job]:
             yield job(kind, f"{size} outcomes", prepare, kind, float(size), **more)
 
 
+def _flip(memory: Any, *_: Any) -> Any:
+    return 1 - memory
+
+
 class _Agent:
     def __init__(self, actions: Any) -> None:
         self.actions = actions
@@ -134,14 +138,14 @@ class _Agent:
 
 @table
 def policies() -> Iterator[Job]:
-    """`evaluate` of each form of policy, against that of the same policy as a table."""
+    """`evaluate` of each form of policy, against that of a table, plus any calls that it needs."""
 
     def saved(found: Solution) -> Path:
         found.save_policy(path := FOLDER / "policy.csv")
         return path
 
     def controller(actions: list[int]) -> Controller:
-        return Controller(0, lambda state, _: actions[state], lambda memory, *_: 1 - memory)
+        return Controller(0, lambda state, _: actions[state], _flip)
 
     forms: dict[str, Callable[[Solution], Any]] = {
         "An array of actions": lambda found: np.array(found.policy),
@@ -156,6 +160,17 @@ def policies() -> Iterator[Job]:
     def prepare(form: Callable[[Solution], Any], mdp: MDP) -> Pair:
         found = solve(mdp, RISK, GAMMA)
         given, ready = form(found), tabulate(mdp, found)
-        return lambda: evaluate(mdp, given, RISK, GAMMA), lambda: evaluate(mdp, ready, RISK, GAMMA)
+
+        def floor() -> None:
+            """One call for each state or, with a memory, for each outcome that play can meet."""
+            evaluate(mdp, ready, RISK, GAMMA)
+            if isinstance(given, Controller):
+                evaluate(mdp, ready, RISK, GAMMA)
+                for state in range(2 * mdp.n_outcomes // mdp.n_actions):
+                    _flip(0, state)
+            elif ask := getattr(given, "predict", callable(given) and given):
+                list(map(ask, range(mdp.n_states)))
+
+        return lambda: evaluate(mdp, given, RISK, GAMMA), floor
 
     yield from on_each_shape({row: functools.partial(prepare, x) for row, x in forms.items()})

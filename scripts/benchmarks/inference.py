@@ -1,6 +1,5 @@
 """Simulation, certificates, logs, learning and comparison."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -53,7 +52,8 @@ def sampling() -> Iterator[Job]:
 
 @table
 def logs() -> Iterator[Job]:
-    """Each job on a log of a Garnet with 200 states, against one sort of its rows."""
+    """Each job on a log of a Garnet with 200 states, against one sort of its rows.
+    The last two also get three solves of the log's own model."""
     sizes, bounds = (200, 4), (0, 1)
     jobs: dict[str, Callable[[Any], Any]] = {
         "`from_log`": MDP.from_log,
@@ -66,17 +66,21 @@ def logs() -> Iterator[Job]:
         ),
     }
 
-    def prepare(work: Callable[[Any], Any], steps: int, noise: float) -> Pair:
+    def prepare(row: str, steps: int, noise: float) -> Pair:
         play: dict[str, Any] = {"horizon": 100, "episodes": steps // 100, "seed": 0, "log": True}
         log: Any = simulate(garnet(*sizes, 10), "uniform", GAMMA, **play)[1]
         log["reward"] += noise * (np.random.default_rng(0).random(steps) - log["reward"])
         given = {name: log[name] for name in ("state", "action", "next_state", "reward")}
-        return functools.partial(work, log), functools.partial(one_sort, given)
+        solves = [MDP.from_log(log)] * 3 * ("offline" in row.lower())
+        return lambda: jobs[row](log), lambda: (
+            one_sort(given),
+            [solve(x, RISK, GAMMA) for x in solves],
+        )
 
     for noise, kind in ((0.0, ""), (0.1, ", continuous rewards")):
         for size in ("1e5", "1e6"):
-            for row, work in jobs.items():
-                arguments = work, int(float(size)), noise
+            for row in jobs:
+                arguments = row, int(float(size)), noise
                 yield job(row, f"{size} rows{kind}", prepare, *arguments, is_large=size == "1e6")
 
 

@@ -139,7 +139,7 @@ def storm_shortest_path(mdp: MDP, tau: float | None) -> Callable[[], float]:
     model = models.SparseMdp[float](models.SparseModelComponents[float](*parts))
     text = 'Rmin=? [F "goal"]'
     if tau is not None:
-        text = f'quantile(A, Pmax>{1 - tau} [F{{"cost"}}<=A "goal"])'
+        text = f'quantile(A, Pmax>={1 - tau} [F{{"cost"}}<=A "goal"])'
     formula = stormpy.parse_properties(text)[0]
     return lambda: -stormpy.model_checking(model, formula, only_initial_states=True).get_value(0)
 

@@ -1,6 +1,7 @@
 """Nested risk: each measure and criterion, beside other solvers."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -65,6 +66,7 @@ def shapes() -> Iterator[Job]:
         ),
         *((name, 0.99, "mpi pi") for name in ("Savings", "Maze 1e4", "Tandem queues")),
         ("Maze 1e5", 0.99, "mpi"),
+        ("Costly grid 2,500", 0.999, "mpi pi"),
         *((name, 0.95, "mpi pi") for name in ("population.csv", "inventory2.csv", "Taxi-v4")),
         ("OCE-Perishable-v0", 0.99, "mpi pi"),
     )
@@ -143,3 +145,15 @@ def other_solvers() -> Iterator[Job]:
         for row, rival in rivals.items():
             more = {"aim": 0.5, "is_large": name in LARGE, "is_same": True}
             yield job(row, name, prepare, name, *rival, **more)
+
+
+@table
+def threads() -> Iterator[Job]:
+    """`solve` at gamma 0.99 on two threads, against one, by the clock on the wall."""
+
+    def prepare(name: str, risk: str) -> Pair:
+        return solving(name, risk, 0.99, threads=2), solving(name, risk, 0.99)
+
+    for column, risk in RISKS.items():
+        more = {"aim": 1, "is_large": True, "is_same": True, "clock": time.perf_counter}
+        yield job("Garnet 1e5", column, prepare, "Garnet 1e5", risk, **more)

@@ -17,6 +17,11 @@ Pair = tuple[Call, Call]
 """Our call, and the one that it is set beside."""
 
 
+def _clock() -> float:
+    """Processor time, with that of child processes, so that other work counts less."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 class Job(NamedTuple):
     row: str
     column: str
@@ -26,6 +31,7 @@ class Job(NamedTuple):
     is_large: bool = False
     is_same: bool = False
     """Whether both calls return the same values. If they then disagree, the benchmark ends."""
+    clock: Callable[[], float] = _clock
 
 
 Table = Callable[[], Iterator[Job]]
@@ -42,17 +48,12 @@ def job(row: str, column: str, prepare: Callable[..., Pair], *arguments: Any, **
     return Job(row, column, functools.partial(prepare, *arguments), **more)
 
 
-def _clock() -> float:
-    """Processor time, with that of child processes, so that other work counts less."""
-    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
-def _best(call: Call, budget: float) -> tuple[float, Any]:
+def _best(call: Call, clock: Callable[[], float]) -> tuple[float, Any]:
     times: list[float] = []
-    while sum(times) <= budget:
-        began = _clock()
+    while sum(times) <= 0.02:
+        began = clock()
         result = call()
-        times.append(_clock() - began)
+        times.append(clock() - began)
     return min(times), result
 
 
@@ -64,8 +65,8 @@ def _race(entry: Job, ours: Call, beside: Call) -> tuple[float, float]:
     mine: list[tuple[float, Any]] = []
     theirs, began = [], _clock()
     while len(mine) < 2 or _clock() - began < 0.4:
-        mine.append(_best(ours, 0.02))
-        theirs.append(_slow.get(beside) or _best(beside, 0.02))
+        mine.append(_best(ours, entry.clock))
+        theirs.append(_slow.get(beside) or _best(beside, entry.clock))
         if _clock() - began > 10:
             break
     best = min(theirs, key=lambda run: run[0])
