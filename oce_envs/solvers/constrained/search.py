@@ -216,7 +216,7 @@ class Search:
         if not self.pricing.is_continuous:
             return target
         near = min(self.solves, key=lambda one: abs(one.price - price))
-        step = near.span / near.price / self.pricing.slopes.loss / 100
+        step = near.span / near.price / 10
         return max(target - step, float(near.targets[0]))
 
     def _extend(self, is_upward: bool, goal: float) -> bool:
