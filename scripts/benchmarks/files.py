@@ -168,7 +168,7 @@ def policies() -> Iterator[Job]:
                 evaluate(mdp, ready, RISK, GAMMA)
                 for state in range(2 * mdp.n_outcomes // mdp.n_actions):
                     _flip(0, state)
-            elif ask := getattr(given, "predict", callable(given) and given):
+            elif callable(ask := getattr(given, "predict", given)):
                 list(map(ask, range(mdp.n_states)))
 
         return lambda: evaluate(mdp, given, RISK, GAMMA), floor

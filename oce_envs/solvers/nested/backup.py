@@ -9,7 +9,6 @@ import numpy as np
 from oce_envs.arrays import Floats, Ints, read_only
 from oce_envs.jit import compiled
 from oce_envs.risk.base import NO_WEIGHTS, Risk, Rows
-from oce_envs.risk.mean import Mean
 from oce_envs.solvers.nested.ordering import Ordering
 from oce_envs.solvers.table import SweepPool, Table
 
@@ -113,12 +112,12 @@ class Backup:
         )
         """The part of Q that is outside the risk: a fixed reward, or -inf if unavailable."""
         # The mean of a sum is the sum of the means, so its rewards need to be read only once.
-        is_folded = type(risk) is Mean and gamma < 1 and type(self).adapt is Backup.adapt
+        is_folded = gamma < 1 and type(self).adapt is Backup.adapt and risk.traits.is_mean
         self.inside = table.reward if table.rewards_vary and not is_folded else _NOTHING
         """The rewards that are inside the risk, if any are."""
         self.longest_row = _prepare(table.offsets, table.reward, table.rewards_vary, self.outside)
         if table.rewards_vary and is_folded:
-            means = np.empty(self.outside.size)
+            means = np.zeros(self.outside.size)
             risk.kernel(
                 Rows(
                     table.offsets.view(np.uint32),
