@@ -1,6 +1,7 @@
 """The mean, or a static OCE, of a plan that has thresholds on a real budget."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,6 +35,7 @@ from oce_envs.solvers.unfolding import Unfolding, default_work
 
 _MEAN_TOL = 2e-4  # As a share of the size of the return.
 _SHARE, _MOST_TARGETS, _EPISODES = 0.6, 7, 4000  # The share is of a mean's work, for each target.
+_GAP_PARTS, _STRETCH = 20, 4
 _WIDE = 30  # A bound of so many times what is wanted is worth another method's time.
 
 
@@ -152,14 +154,19 @@ def _by_itself(planner: Planner, accuracy: Accuracy, answer: Answer) -> Answer:
         rough = distribution.policy_distribution(problem.but(tol=tol))
         return answer.within(Answer.around(*distribution.risk_of(rough, problem.risk))), rough
 
-    if not (is_in_doubt := _is_in_doubt(problem)):
+    optimum, is_in_doubt = answer.high, _is_in_doubt(problem)
+    if not is_in_doubt:
         answer, rough = narrowed(None)
         wanted = accuracy.wanted(answer, lambda: policy)
         if not rough.between and wanted < rough.moved < 20 * wanted:
             with suppress(OutOfReach):  # A finer grid is then the quicker way.
                 answer = narrowed(0.9 * wanted / Process(problem).width)[0]
     with suppress(OutOfReach):
-        answer = _Targets(planner).narrow(answer, lambda x: accuracy.wanted(x, lambda: policy))
+        targets, aim = _Targets(planner), functools.partial(accuracy.wanted, policy=lambda: policy)
+        answer = targets.narrow(answer, aim)
+        # A study reports the distance from the optimum, so a plan near that is worth more work.
+        if answer.bound > max((optimum - answer.value) / _GAP_PARTS, 3 * aim(answer)):
+            answer = targets.narrow(answer, aim, 1 if problem.tol else _STRETCH, 0.6)
     # Beside a threshold, only following play forward tells the two sides apart.
     if is_in_doubt and not answer.bound <= _WIDE * accuracy.wanted(answer, lambda: policy):
         answer = narrowed(None)[0]
@@ -212,8 +219,13 @@ class _Targets:
             steepest = np.diff(risk.utility(np.array([-2.0, -1.0]) * width))[0] / width
         self._slopes = Slopes(*(risk.traits.slopes or (0.0, 2 * steepest)))
 
-    def narrow(self, answer: Answer, wanted: Callable[[Answer], float]) -> Answer:
-        """Try targets from the centre out, until the bound is as `wanted` or more do not help."""
+    def narrow(
+        self, answer: Answer, wanted: Callable[[Answer], float], effort: float = 1, share: float = 1
+    ) -> Answer:
+        """Try targets from the centre out, until the bound is as `wanted` or more do not help.
+
+        Each is enclosed to a `share` of that, with up to `effort` times the usual work.
+        """
         problem, policy = self._planner.problem, self._planner.problem.policy
         assert policy is not None
         if answer.bound <= wanted(answer):
@@ -223,10 +235,10 @@ class _Targets:
         with np.errstate(all="ignore"):
             estimate = x + problem.risk.utility(sample - x[:, None]).mean(axis=1)
         best = int(estimate.argmax())
-        goal = width = wanted(answer.within(Answer.around(estimate[best], 0.0)))
+        goal = width = share * wanted(answer.within(Answer.around(estimate[best], 0.0)))
         targets, fall = [x[best]], estimate[best] - estimate
         for turn in range(_MOST_TARGETS):
-            low, high = self._try(float(np.clip(targets[turn], *self._extent)), width)
+            low, high = self._try(float(np.clip(targets[turn], *self._extent)), width, effort)
             found = Answer(math.nan, low, math.inf)
             if not turn:
                 goal = max(goal, (high - low) / 2)
@@ -243,9 +255,11 @@ class _Targets:
                 break
         return answer
 
-    def _try(self, target: float, width: float) -> tuple[float, float]:
+    def _try(self, target: float, width: float, effort: float) -> tuple[float, float]:
         problem, lead = self._planner.problem, self._follower.budget - target
-        ends = self._follower.enclose(width, lambda t: problem.risk.utility(t + lead), _SHARE)
+        ends = self._follower.enclose(
+            width, lambda t: problem.risk.utility(t + lead), effort * _SHARE
+        )
         low, high = target + ends @ problem.mdp.initial[problem.mdp.starts]
         if not math.isfinite(high - low):
             raise OutOfReach("the utility overflows")
