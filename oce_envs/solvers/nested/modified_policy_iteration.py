@@ -69,7 +69,10 @@ class ModifiedPolicyIteration:
         goal = max(needed, span * min(0.2, error * error / 4))
         is_trusted = error < _TRUSTED and self._sweeps > _WINDOW
         most = self._sweeps if not is_trusted else _FIRST_SWEEPS if self._needs_krylov else _WINDOW
-        step, spans = self._jacobi(rows, change, goal, most)
+        # Rows of few entries make cycles, which full steps would go round for ever.
+        is_thin = (rows.stop - rows.start).sum() < 3 * rows.start.size
+        pace = 1.0 if not is_thin else 0.9 if error < _TRUSTED else 0.7
+        step, spans = self._jacobi(rows, change, goal, most, pace)
         self._is_solved = spans[-1] <= needed
         is_slow = spans[-1] > max(goal, span * 0.9 ** len(spans))
         self.has_failed = (
@@ -98,13 +101,11 @@ class ModifiedPolicyIteration:
         return error
 
     def _jacobi(
-        self, rows: LinearRows, b: Floats, goal: float, most: float
+        self, rows: LinearRows, b: Floats, goal: float, most: float, pace: float
     ) -> tuple[Floats, list[float]]:
         """Sweep until the residual spans `goal`, or about `most` times. Give each span too."""
-        pool, ends, lengths = self.backup.pool, self.backup.table.ends, rows.stop - rows.start
-        # Rows of few entries make cycles, which full steps would go round for ever.
-        pace = 0.7 if lengths.sum() < 3 * lengths.size else 1.0
-        x, y, order = np.zeros_like(b), pace * b, _by_length(lengths)
+        pool, ends = self.backup.pool, self.backup.table.ends
+        x, y, order = np.zeros_like(b), pace * b, _by_length(rows.stop - rows.start)
         cuts = [order.size * lane // pool.size for lane in range(pool.size + 1)]
         shares, earlier = [order[i:j] for i, j in itertools.pairwise(cuts)], x
 
