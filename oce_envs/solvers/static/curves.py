@@ -18,6 +18,7 @@ from oce_envs.arrays import EPSILON, Bools, Floats, Ints, concatenate_ranges
 from oce_envs.core.memory import Ranges
 from oce_envs.jit import compiled
 
+_ZERO: Any = np.int64(0)  # For a literal 0, numba would compile each kernel that takes it again.
 _RARE = 0.02  # As a share of the mean probability of a pair's outcomes.
 
 
@@ -158,7 +159,7 @@ def _align(
 def _add_up(terms: Floats, spare: Floats, ends: Ints, n_terms: int) -> tuple[Floats, Floats, int]:
     """Add curves that lie side by side, in pairs. Return the sum, the other array and its size."""
     while n_terms > 1:
-        n = 0
+        n = _ZERO
         for term in range(0, n_terms, 2):
             i, j, m = ends[term], ends[term + 1], ends[min(term + 2, n_terms)]
             ends[term // 2] = n
@@ -262,7 +263,7 @@ def back_up(
     excess = np.zeros((2, states.size))
     q, spare, best, both = np.empty((3, 0)), np.empty((3, 0)), np.empty((3, 0)), np.empty((3, 0))
     for place in range(states.size):
-        s, n_best, lost, blur = states[place], 0, 0.0, 0.0
+        s, n_best, lost, blur = states[place], _ZERO, 0.0, 0.0
         for a in order[s]:
             pair = s * n_actions + a
             n_terms, size = offsets[pair + 1] - offsets[pair], 0
@@ -283,7 +284,7 @@ def back_up(
                     ends[term + 1] = _term(x, y, probability[k], reward[k], gamma, q, ends[term])
                 else:  # A rare outcome needs few knots.
                     n, share = (
-                        _term(x, y, probability[k], reward[k], gamma, spare, 0),
+                        _term(x, y, probability[k], reward[k], gamma, spare, _ZERO),
                         tol / n_terms,
                     )
                     ends[term + 1] = _simplify(spare, n, share / 8, q, ends[term])
@@ -304,18 +305,18 @@ def back_up(
                 best[2, :n] = a
                 continue
             both = _grown(both, n_best + n)
-            n = _align(best, 0, n_best, q, 0, n, both, 0, 0.0)
+            n = _align(best, _ZERO, n_best, q, _ZERO, n, both, _ZERO, 0.0)
             spare = _grown(spare, 2 * n + 1)
             n_best, refused = _envelope(both, n, best, n_best, a, side, slack, spare)
             best, spare, lost = spare, best, max(lost, refused)
         if n_best == 0:
-            best, n_best = _grown(best, 1), 1
+            best, n_best = _grown(best, _ZERO + 1), _ZERO + 1
             best[:, 0] = 0.0
         knots = _grown(knots, knot_ends[place] + n_best)
         first, last = knot_ends[place], _simplify(best, n_best, tol, knots, knot_ends[place])
         knot_ends[place + 1], other = last, knots
         if is_stationary:
-            first, last = 0, later.offsets[s + 1] - later.offsets[s]
+            first, last = _ZERO, later.offsets[s + 1] - later.offsets[s]
             other = np.empty((2, last))
             for i in range(last):
                 other[0, i], other[1, i] = (
@@ -324,7 +325,7 @@ def back_up(
                 )
         both = _grown(both, n_best + last - first)
         least, most = np.inf, -np.inf
-        for i in range(_align(best, 0, n_best, other, first, last, both, 0, -1.0)):
+        for i in range(_align(best, _ZERO, n_best, other, first, last, both, _ZERO, -1.0)):
             least, most = min(least, both[1, i]), max(most, both[1, i])
         excess[0, place], excess[1, place] = least - blur, most + lost + blur
         k = range_ends[place]
