@@ -86,7 +86,7 @@ def _peak(call: Call) -> str:
 
 
 def _short(number: float) -> str:
-    return f"{number:,.0f}" if number >= 10 else f"{number:#.2g}"
+    return f"{number:,.0f}" if number >= 9.95 else f"{number:#.2g}"
 
 
 def _print(title: str, header: list[str], rows: list[list[str]]) -> None:

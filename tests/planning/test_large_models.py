@@ -85,6 +85,7 @@ def with_resets(mdp, chance):
     ("build", "method"),
     [
         (lambda: queue(3000), "_eliminate"),
+        (lambda: queue(21_000), "_eliminate"),
         (random_walk, "_eliminate"),
         (lambda: with_resets(random_walk(), 1e-6), "_factorise"),
     ],

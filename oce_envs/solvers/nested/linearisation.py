@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oce_envs.arrays import Floats, Ints
+from oce_envs.arrays import Floats, Ints, concatenate_ranges
 from oce_envs.jit import compiled
 from oce_envs.solvers.nested.backup import Backup, Block, Sweep
 
@@ -30,6 +30,14 @@ class LinearRows(NamedTuple):
 
     def select(self, rows: Ints) -> "LinearRows":
         return LinearRows(self.start[rows], self.stop[rows], *self[2:4], self.gain[rows])
+
+    def renumbered(self, order: Ints, position: Ints) -> "LinearRows":
+        """A copy whose state i is this one's `order[i]`, and whose rows lie side by side."""
+        each = self.start.size // order.size
+        rows = self.select((order[:, None] * each + np.arange(each)).ravel())
+        offsets, entries = concatenate_ranges(rows.start.astype(np.int64), rows.stop)
+        offsets, column = offsets.astype(np.uint32), position.take(self.column.take(entries))
+        return LinearRows(offsets[:-1], offsets[1:], column, self.weight.take(entries), rows.gain)
 
     def store(self, backup: Backup, block: Block, rows: Ints, weights: Floats) -> None:
         """Take in these rows of the block, of which each of its states has the same number."""

@@ -19,17 +19,20 @@ from oce_envs.solvers.nested.linearisation import LinearRows, linearise
 
 _MOST_ROUNDS = 200
 _MOST_SWEEPS = 32
+_CACHED = 20_000  # With more states, to follow a band in their own numbering would miss the cache.
 
 
 class StrategyIteration:
     def __init__(self, backup: Backup, local: bool) -> None:
         self.backup, self._solver, self._local = backup, LinearSolver(backup), local
         self._linear = LinearRows.empty(backup.outside.size, backup.table.successor.size)
-        band = self._solver.band
-        order = band.order if band else np.arange(backup.table.n_states, dtype=np.uint32)
-        self._ways = order, order[::-1].copy()
-        self._both_ways = np.concatenate(self._ways)
-        self._may_pull = band is not None and backup.risk.traits.concave and not local
+        band, states = self._solver.band, np.arange(backup.table.n_states, dtype=np.uint32)
+        self._band = band if states.size > _CACHED else None
+        if self._band:
+            self._solver.band = self._band._replace(order=states, position=states)
+        order = self._solver.band.order if self._solver.band else states
+        self._both_ways = np.concatenate([order, order[::-1]])
+        self._may_pull = backup.risk.traits.concave and not local
         is_plain = not (local or backup.mixture.size)
         self._may_commit = backup.risk.traits.quantile is not None and is_plain
         self._pulls: list[_Pull] = []
@@ -39,32 +42,41 @@ class StrategyIteration:
         """Better values than the sweep's, whose residual is taken to be `change`."""
         self._setbacks += span > self._last_span / 2
         # A loose answer to a setback would cause the next. A local caller can live with that.
-        self._last_span, self._least_span = (
-            span,
-            span if self._local else min(self._least_span, span),
-        )
+        self._least_span = span if self._local else min(self._least_span, span)
+        self._last_span = span
+        if self._may_commit and self._setbacks > 2:
+            return _committed(sweep, needed)
         # The solvers work in units of the residual, so that their products cannot underflow.
         unit = math.ldexp(1.0, math.frexp(max(span, abs(change[0])))[1])
         goal = max(needed / 2, self._least_span / 20) / unit
-        if self._may_commit and self._setbacks > 2:
-            return _committed(sweep, needed)
-        values = sweep.values + unit * self._respond(sweep, change / unit, unit, goal)
-        if self._may_pull and self._setbacks > 2:
-            self._pulls = self._pulls or [_Pull(self.backup, way, span) for way in self._ways]
+        rows, change = linearise(sweep, out=self._linear), change / unit
+        with np.errstate(over="ignore"):
+            lead, choice = (sweep.q_values - sweep.improved[:-1, None]) / unit, sweep.choice
+        if self._band:
+            order, position = self._band[:2]
+            rows, change[:-1] = rows.renumbered(order, position), change.take(order)
+            x = self._respond(rows, change, lead.take(order, axis=0), choice.take(order), goal)
+            x[:-1] = x.take(position)
+        else:
+            x = self._respond(rows, change, lead, choice, goal)
+        values = sweep.values + unit * x
+        if self._may_pull and self._setbacks > 2 and (band := self.backup.ordering.narrow_band):
+            ways = band.order, band.order[::-1].copy()
+            self._pulls = self._pulls or [_Pull(self.backup, way, span) for way in ways]
             for pull in self._pulls:
                 values = pull.lower(values)
         return values
 
-    def _respond(self, sweep: Sweep, change: Floats, unit: float, goal: float) -> Floats:
+    def _respond(
+        self, rows: LinearRows, change: Floats, lead: Floats, choice: Ints, goal: float
+    ) -> Floats:
         """What the best response to the opponent's weights adds to the values."""
-        rows, x, solver = linearise(sweep, out=self._linear), np.zeros(change.size), self._solver
+        x, solver = np.zeros(change.size), self._solver
         if not self.backup.has_choice:
             solver.solve(rows, change, x, goal)
             return x
-        with np.errstate(over="ignore"):
-            lead = (sweep.q_values - sweep.improved[:-1, None]) / unit
         advantage = (lead + change[:-1, None]).ravel()
-        chosen = np.arange(0, advantage.size, lead.shape[1], dtype=np.uint32) + sweep.choice
+        chosen = np.arange(0, advantage.size, lead.shape[1], dtype=np.uint32) + choice
 
         def improve(order: Ints = self._both_ways, most: float = np.inf) -> float:
             return _improve(*rows, advantage, order, most, x, chosen, change)
@@ -73,7 +85,7 @@ class StrategyIteration:
         for done in range(_MOST_ROUNDS):
             if creeps and done % 2 == 0:
                 # A sweep favours the states that it has just raised. Howard's step does not.
-                residual = improve(self._ways[0], 0.0)
+                residual = improve(self._both_ways[: choice.size], 0.0)
             else:
                 residual = improve()
                 moved, creeps = residual, done > 1 and residual > 0.6 * moved
