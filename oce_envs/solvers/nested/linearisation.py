@@ -43,7 +43,7 @@ class LinearRows(NamedTuple):
         """Take in these rows of the block, of which each of its states has the same number."""
         first, last, base, _, successor, _, (offsets, *_) = block
         place = first, rows.size // (last - first), base, backup.gamma, backup.mixture
-        _store(rows, offsets, successor, weights, *place, *self)
+        _store(rows, offsets, successor, weights, backup.table.rewards_vary, *place, *self)
 
 
 def linearise(
@@ -78,6 +78,7 @@ def _store(
     offsets: Ints,
     successor: Ints,
     weights: Floats,
+    merges: bool,
     first: int,
     each: int,
     base: int,
@@ -91,7 +92,8 @@ def _store(
 ) -> None:
     """Store `each` of `rows` for every state from `first` on, in the entries from `base` on.
 
-    Weights of 0 are left out, and so is the end state. Neighbours with one successor are merged.
+    Weights of 0 are left out, and so is the end state. It `merges` outcomes that differ
+    only in their reward.
     """
     end_state, free, one = np.uint32(start.size // each), np.uint64(base), np.uint64(1)
     for s in range(rows.size // each):
@@ -99,14 +101,14 @@ def _store(
         for a in range(each):
             source, row = rows[np.uint32(s * each + a)], np.uint32((first + s) * each + a)
             scale = gamma * mixture[row] if mixture.size else gamma
-            start[row], stay, last = free, 0.0, end_state
+            start[row], stay = free, 0.0
             for k in range(offsets[source], offsets[source + 1]):
                 w, reached = scale * weights[k], successor[k]
                 if reached == own:
                     stay += w
-                if reached == last and free > start[row] and column[free - one] == last:
+                if merges and free > start[row] and column[free - one] == reached:
                     weight[free - one] += w
                     continue
-                column[free], weight[free], last = reached, w, reached
+                column[free], weight[free] = reached, w
                 free += np.uint64((w > 0) & (reached != end_state))
             stop[row], gain[row] = free, 1 / (1 - (stay if stay < gamma else gamma))
