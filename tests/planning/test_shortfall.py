@@ -454,3 +454,9 @@ def test_a_reward_that_play_cannot_reach_does_not_widen_the_bound():
     )
     assert odd.error_bound < 1e-4 * whole.start_value
     assert abs(odd.start_value - whole.start_value) <= odd.error_bound + whole.error_bound
+
+
+def test_a_plan_far_from_the_best_gets_the_work_for_a_tight_bound():
+    plan = solve("OCE-Inventory-v0", "static:cvar:0.2", 0.9)
+    found = evaluate("OCE-Inventory-v0", plan, "static:cvar:0.5", 0.9)
+    assert found.error_bound < 1.5 * piecewise.TOL * found.start_value

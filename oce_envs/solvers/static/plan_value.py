@@ -28,14 +28,12 @@ from oce_envs.solvers.static.extremes import DEFAULT_TOL
 from oce_envs.solvers.static.following import Follower
 from oce_envs.solvers.static.piecewise import Accuracy, Answer, Planner, Slopes, Solved
 from oce_envs.solvers.static.returns import Process, Rounded
-from oce_envs.solvers.static.shortfall import (
-    Stage,
-)
+from oce_envs.solvers.static.shortfall import Stage
 from oce_envs.solvers.unfolding import Unfolding, default_work
 
 _MEAN_TOL = 2e-4  # As a share of the size of the return.
 _SHARE, _MOST_TARGETS, _EPISODES = 0.6, 7, 4000  # The share is of a mean's work, for each target.
-_GAP_PARTS, _STRETCH = 20, 4
+_STRETCH = 8  # The most times the usual work, where that leaves too wide a bound.
 _WIDE = 30  # A bound of so many times what is wanted is worth another method's time.
 
 
@@ -154,8 +152,7 @@ def _by_itself(planner: Planner, accuracy: Accuracy, answer: Answer) -> Answer:
         rough = distribution.policy_distribution(problem.but(tol=tol))
         return answer.within(Answer.around(*distribution.risk_of(rough, problem.risk))), rough
 
-    optimum, is_in_doubt = answer.high, _is_in_doubt(problem)
-    if not is_in_doubt:
+    if not (is_in_doubt := _is_in_doubt(problem)):
         answer, rough = narrowed(None)
         wanted = accuracy.wanted(answer, lambda: policy)
         if not rough.between and wanted < rough.moved < 20 * wanted:
@@ -164,9 +161,9 @@ def _by_itself(planner: Planner, accuracy: Accuracy, answer: Answer) -> Answer:
     with suppress(OutOfReach):
         targets, aim = _Targets(planner), functools.partial(accuracy.wanted, policy=lambda: policy)
         answer = targets.narrow(answer, aim)
-        # A study reports the distance from the optimum, so a plan near that is worth more work.
-        if answer.bound > max((optimum - answer.value) / _GAP_PARTS, 3 * aim(answer)):
-            answer = targets.narrow(answer, aim, 1 if problem.tol else _STRETCH, 0.6)
+        if (excess := answer.bound / aim(answer)) > 1.5:
+            effort = 1 if problem.tol else min(1.5 * excess, _STRETCH)
+            answer = targets.narrow(answer, aim, effort, 0.6)
     # Beside a threshold, only following play forward tells the two sides apart.
     if is_in_doubt and not answer.bound <= _WIDE * accuracy.wanted(answer, lambda: policy):
         answer = narrowed(None)[0]
@@ -230,16 +227,18 @@ class _Targets:
         assert policy is not None
         if answer.bound <= wanted(answer):
             return answer
-        sample = returns_of(problem, policy, _EPISODES, 1e-3)
+        # The peak may be a kink at an atom, which episodes that are cut early would miss.
+        discount = min(max(problem.criterion.gamma**300, 1e-7), 1e-3)
+        sample = returns_of(problem, policy, _EPISODES, discount)
         x = np.unique(sample[np.linspace(0, sample.size - 1, 300).astype(int)])
         with np.errstate(all="ignore"):
             estimate = x + problem.risk.utility(sample - x[:, None]).mean(axis=1)
         best = int(estimate.argmax())
         goal = width = share * wanted(answer.within(Answer.around(estimate[best], 0.0)))
-        targets, fall = [x[best]], estimate[best] - estimate
+        targets, fall, narrowest = [x[best]], estimate[best] - estimate, math.inf
         for turn in range(_MOST_TARGETS):
             low, high = self._try(float(np.clip(targets[turn], *self._extent)), width, effort)
-            found = Answer(math.nan, low, math.inf)
+            found, narrowest = Answer(math.nan, low, math.inf), min(narrowest, (high - low) / 2)
             if not turn:
                 goal = max(goal, (high - low) / 2)
                 left = np.interp(2 * goal, fall[best::-1], x[best::-1])
@@ -249,8 +248,11 @@ class _Targets:
             elif turn >= 2 and len(self._known) > 1:
                 found, target = self._answer()
                 targets.append(target)
-            answer = answer.within(found)
-            enough = max(wanted(answer), 2 * goal * (turn >= 2 and not problem.tol))
+            before, answer = answer.bound, answer.within(found)
+            if turn > 2 and effort > 1 and answer.bound > 0.9 * before:
+                break
+            # More targets cannot give a tighter bound than each has by itself.
+            enough = max(wanted(answer), 1.5 * narrowest * (turn >= 2 and not problem.tol))
             if answer.bound <= enough or turn + 1 == len(targets):
                 break
         return answer
