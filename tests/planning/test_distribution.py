@@ -226,3 +226,19 @@ def test_a_long_return_drops_only_what_has_next_to_no_mass(monkeypatch):
     assert probs[exact > 1e-110] == pytest.approx(exact[exact > 1e-110], rel=1e-9, abs=0)
     assert found.values[[0, -1]] == pytest.approx([0, steps], abs=found.error_bound)
     assert found.values.size < steps / 2
+
+
+def test_a_measure_that_depends_on_a_dropped_tail_is_refused(monkeypatch):
+    monkeypatch.setattr("oce_envs.solvers.static.returns._CUT_WORK", 0)
+    steps, coin = 2000, MDP.from_outcomes([0, 0], [0, 0], [0, 0], [0.3, 0.7], [0, 1])
+
+    def value(risk):
+        return evaluate(coin, "uniform", Static(risk), 1, horizon=steps)
+
+    mild = value(OCE(lambda t: -np.expm1(-0.1 * t) / 0.1))
+    exact = -steps * np.log(0.3 + 0.7 * np.exp(-0.1)) / 0.1
+    assert abs(mild.start_value - exact) <= mild.error_bound < 1e-3
+    assert value("var:1e-90").start_value == pytest.approx(binom.ppf(1e-90, steps, 0.7))
+    for risk in (OCE(lambda t: -np.expm1(-2 * t) / 2), "cvar:1e-160", "var:1e-160"):
+        with pytest.raises(ValueError, match="probability is below 1e-110"):
+            value(risk)

@@ -15,6 +15,7 @@ from oce_envs.envs.garnet import garnet
 from oce_envs.risk import as_risk
 from oce_envs.solvers.static import budgets
 from oce_envs.solvers.static.grid import Grid
+from oce_envs.solvers.static.interpolation import Centred, Window, _level_off
 from oce_envs.solvers.static.piecewise import Planner
 from oce_envs.solvers.static.pricing import Priced, by_curves
 
@@ -135,6 +136,30 @@ def test_a_users_utility_agrees_with_the_recursion_for_entropic_risk(seed):
         assert found.method == "interpolated budget"
         assert abs(found.start_value - exact.start_value) <= found.error_bound + exact.error_bound
         assert tol or found.error_bound < 2e-4 * max(abs(exact.start_value), 5)
+        assert not tol or found.stats["knots"] < 2000
+
+
+@pytest.mark.parametrize("spacing", [16, 8, 2, 0.5, 0.05])
+def test_both_bounds_hold_for_the_steps_that_a_window_leaves_out(spacing):
+    """After one unpaid step, a coin pays -1 or 1 for ever. The return is uniform on [-1, 1]."""
+    mdp = MDP.from_outcomes([0, 1, 1], [0, 0, 0], [1, 1, 1], [1, 0.5, 0.5], [0, -1, 1])
+    centred = Centred(Planner(as_problem(mdp, "static:mean", 0.5, None, None, 1)))
+    window = Window(centred, lambda t: np.minimum(t, 0), spacing, 5 * spacing + 5)
+    (highs, ranges), x = window.best(0.0), window.excess
+    exact = -((np.clip(x, -1, 1) + 1) ** 2) / 4 - np.maximum(x - 1, 0)
+    assert (window.earned(ranges) <= exact).all()
+    assert (exact <= highs).all()
+    low, high = (window.following(side, ranges, np.zeros(1), spacing, None) for side in (-1, 1))
+    assert low <= -1 / 4 <= high
+
+
+def test_levelling_off_stays_above_every_falling_function_that_was_below():
+    knots, x = np.arange(200), np.linspace(0, 199, 199 * 20 + 1)
+    highs = np.random.default_rng(0).normal(size=200) * 3 - knots
+    greatest = np.minimum.accumulate(np.interp(x, knots, highs))
+    _level_off(highs, 0.5)
+    assert (np.interp(x, knots, highs) >= greatest - 1e-12).all()
+    assert (highs <= np.minimum.accumulate(highs) + 0.5 + 1e-12).all()
 
 
 @pytest.mark.parametrize("seed", range(12))

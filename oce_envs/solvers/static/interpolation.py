@@ -199,16 +199,10 @@ class Window:
             for t, step in self._steps(last)
             if t >= 0
         ]
-        rows, starts = (
-            self._run(steps, side, ranges, 0.0, is_proven, rest)[0],
-            planner.problem.mdp.starts,
-        )
-        found = np.array(
-            [np.interp(x, self.excess, rows[s]) for x, s in zip(excess, starts, strict=True)]
-        )
-        found[~centred.acts[starts]] = self._utility(-excess[~centred.acts[starts]])
+        rows = self._run(steps, side, ranges, 0.0, is_proven, rest)[0][planner.problem.mdp.starts]
+        found = [np.interp(x, self.excess, row) for x, row in zip(excess, rows, strict=True)]
         terms = (min(last, 2 * length) + 4) * (centred.longest + 8) * (paid is not None)
-        return np.asarray(found + side * EPSILON * terms * centred.width)
+        return np.asarray(np.array(found) + side * EPSILON * terms * centred.width)
 
     def _run(
         self,
